@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve install-train test lint lock
+
+serve: .venv/serve.stamp
+	$(BIN)/steadygaze serve $(ARGS)
+
+# Adds PyTorch, for `steadygaze export` and `steadygaze attack`.
+install-train: .venv/train.stamp
+
+test: .venv/dev.stamp
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Pins what the container images install. It needs uv.
+lock:
+	uv pip compile --quiet --upgrade --universal --python-version 3.11 --extra cuda --no-header --no-annotate \
+		pyproject.toml --output-file deploy/constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/serve.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/%.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+	touch $@

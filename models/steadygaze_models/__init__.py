@@ -1,0 +1,1 @@
+"""The bundles that ship with steadygaze, one folder each."""

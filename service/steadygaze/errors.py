@@ -1,0 +1,77 @@
+"""Every failure that a user can cause or cure. The message is one line that names both."""
+
+from typing import ClassVar
+
+from pydantic import ValidationError
+
+
+class SteadygazeError(Exception):
+    """Shown as one line by the command line, and as a problem document with `status` by the service."""
+
+    status: ClassVar[int] = 500
+    headers: ClassVar[dict[str, str]] = {}
+
+
+class BundleError(SteadygazeError):
+    """A bundle or checkpoint is missing, damaged, too new, or in the way."""
+
+
+class DataError(SteadygazeError):
+    """A folder of images cannot serve the purpose that it was given for."""
+
+
+class DeviceError(SteadygazeError):
+    """The device that was asked for does not work."""
+
+
+class BadRequestError(SteadygazeError):
+    status = 400
+
+
+class UnauthorisedError(SteadygazeError):
+    status = 401
+    headers: ClassVar[dict[str, str]] = {"WWW-Authenticate": "Bearer"}
+
+
+class ForbiddenError(SteadygazeError):
+    status = 403
+
+
+class UnknownModelError(SteadygazeError):
+    status = 404
+
+
+class SlowBodyError(SteadygazeError):
+    status = 408
+    headers: ClassVar[dict[str, str]] = {"Connection": "close"}
+
+
+class TooLargeError(SteadygazeError):
+    status = 413
+
+
+class NotAnImageError(SteadygazeError):
+    status = 415
+
+
+class DamagedImageError(SteadygazeError):
+    status = 422
+
+
+class ParameterError(SteadygazeError):
+    status = 422
+
+
+class UnavailableError(SteadygazeError):
+    status = 503
+    headers: ClassVar[dict[str, str]] = {"Retry-After": "1"}
+
+
+class OverloadedError(UnavailableError):
+    """The request was shed to keep the queue bounded."""
+
+
+def first_fault(error: ValidationError) -> str:
+    """The first thing wrong in a document, as `where: what`."""
+    fault = error.errors(include_input=False)[0]
+    return ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))

@@ -1,0 +1,1 @@
+"""The offline half of steadygaze: networks, attacks and export. It needs PyTorch."""
