@@ -1,0 +1,1 @@
+"""Batched attacks behind one interface; see `base`."""

@@ -1,0 +1,54 @@
+"""DeepFool (Moosavi-Dezfooli et al.): the smallest L2 change that crosses a decision boundary."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from steadygaze_training.attacks.base import UNBOUNDED, Budget, Classifier, per_image
+from steadygaze_training.squeezers import squeeze_bits
+
+
+@dataclass(frozen=True)
+class DeepFool:
+    """Steps to the nearest linearised boundary among the `rivals` likeliest wrong classes.
+
+    Its changes are about one 8-bit level, which rounding undoes. So each step is judged on the rounded image.
+    """
+
+    budget: Budget = UNBOUNDED
+    steps: int = 50
+    rivals: int = 3
+    overshoot: float = 0.02
+
+    def __str__(self) -> str:
+        return "DeepFool"
+
+    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+        moved = images.clone()
+        active = torch.arange(len(images), device=images.device)
+        for _ in range(self.steps):
+            step, right = self._step(model, squeeze_bits(moved[active], 8), labels[active])
+            active = active[right]
+            if not len(active):
+                break
+            moved[active] = (moved[active] + (1 + self.overshoot) * step[right]).clamp(0, 1)
+        return squeeze_bits(moved, 8)
+
+    def _step(self, model: Classifier, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The step to the nearest boundary, and which images are still on the right side of all of them."""
+        with torch.enable_grad():
+            images = images.detach().requires_grad_()
+            logits = model(images)
+            leads = logits - logits.gather(1, labels[:, None])
+            wrong = leads.scatter(1, labels[:, None], -torch.inf)
+            gaps = wrong.topk(min(self.rivals, logits.shape[1] - 1)).values
+            normals = torch.stack(
+                [torch.autograd.grad(gap.sum(), images, retain_graph=True)[0] for gap in gaps.unbind(1)], 1
+            )
+        lengths = normals.flatten(2).square().sum(2).sqrt().clamp_min(1e-12)
+        # A step of less than half a level would leave the rounded image as it was, for many rounds.
+        distance, nearest = (gaps.detach().abs() / lengths).clamp_min(0.5 / 255).min(1)
+        rows = torch.arange(len(images), device=images.device)
+        step = normals[rows, nearest] * per_image(distance / lengths[rows, nearest])
+        return step, logits.argmax(1) == labels

@@ -1,0 +1,49 @@
+"""Attacks that climb the cross-entropy: FGSM (Goodfellow et al.) and PGD (Madry et al.)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from steadygaze_training.attacks.base import Budget, Classifier
+
+
+def loss_gradient(model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    with torch.enable_grad():
+        images = images.detach().requires_grad_()
+        return torch.autograd.grad(cross_entropy(model(images), labels, reduction="sum"), images)[0]
+
+
+@dataclass(frozen=True)
+class FGSM:
+    """One step, of the whole budget."""
+
+    budget: Budget
+
+    def __str__(self) -> str:
+        return f"FGSM, {self.budget}"
+
+    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+        step = self.budget.radius * self.budget.steepest(loss_gradient(model, images, labels))
+        return self.budget.project(images, images + step)
+
+
+@dataclass(frozen=True)
+class PGD:
+    """Projected steps, 2.5 budgets long in all, from a random start that PyTorch's seed decides."""
+
+    budget: Budget
+    steps: int = 20
+
+    def __str__(self) -> str:
+        return f"PGD-{self.steps}, {self.budget}"
+
+    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+        radius = self.budget.radius
+        start = radius * torch.rand_like(images) * self.budget.steepest(torch.randn_like(images))
+        moved = self.budget.project(images, images + start)
+        for _ in range(self.steps):
+            direction = self.budget.steepest(loss_gradient(model, moved, labels))
+            moved = self.budget.project(images, moved + 2.5 * radius / self.steps * direction)
+        return moved

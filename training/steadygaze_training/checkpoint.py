@@ -1,0 +1,62 @@
+"""A checkpoint: one network as a safetensors file, with what it takes to rebuild it in the metadata."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final, Literal, Self
+
+import torch
+from pydantic import Field, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
+
+from steadygaze.errors import BundleError, first_fault
+from steadygaze.manifest import InputRule, Record
+from steadygaze_training.networks.base import Network
+from steadygaze_training.networks.convnet import ConvNet
+from steadygaze_training.networks.wide_resnet import WideResNet
+
+CHECKPOINT_VERSION: Final = 1
+METADATA_KEY = "steadygaze"
+
+
+class Description(Record, frozen=True):
+    format_version: Literal[1] = CHECKPOINT_VERSION
+    architecture: WideResNet | ConvNet = Field(discriminator="kind")
+    labels: list[str] = Field(min_length=2)
+    input: InputRule
+    training: str
+    """How the weights were trained, in a sentence or two for the model card."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    description: Description
+    network: Network
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Rebuild the network in fp32, frozen and in evaluation mode."""
+        try:
+            with safe_open(path, "pt") as file:
+                stored = json.loads((file.metadata() or {})[METADATA_KEY])
+            if stored["format_version"] > CHECKPOINT_VERSION:
+                raise BundleError(f"{path} is a checkpoint of a newer format; upgrade steadygaze")
+            description = Description.model_validate(stored)
+            network = description.architecture.build(len(description.labels))
+            network.load_state_dict(load_file(path))
+        except ValidationError as error:
+            raise BundleError(f"{path} has a bad description: {first_fault(error)}") from error
+        except KeyError as error:
+            raise BundleError(f"{path} is not a steadygaze checkpoint; see docs/bundles.md") from error
+        except (OSError, SafetensorError, ValueError, RuntimeError) as error:
+            raise BundleError(f"cannot read the checkpoint {path}: {error}") from error
+        return cls(description, network.eval().requires_grad_(False))
+
+    def save(self, path: Path) -> None:
+        """Write the file. A tensor is stored in fp16 only where that loses nothing."""
+        tensors = {}
+        for name, tensor in self.network.state_dict().items():
+            lossless = tensor.is_floating_point() and torch.equal(tensor.half().float(), tensor)
+            tensors[name] = (tensor.half() if lossless else tensor).contiguous()
+        path.write_bytes(save(tensors, {METADATA_KEY: self.description.model_dump_json()}))

@@ -1,0 +1,45 @@
+"""What every network offers: features, logits, and Grad-CAM without a backward pass."""
+
+import torch
+from torch import Tensor, nn
+
+Colour = tuple[float, float, float]
+
+
+class Network(nn.Module):
+    """A backbone, an optional neck, global average pooling and a linear head.
+
+    Images are (N, 3, H, W) in [0, 1]. Normalisation is inside, so that an attack's budget is in pixel units.
+    Export lowers the precision of `backbone` and of nothing else.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: nn.Module, neck: nn.Module, head: nn.Linear, *, mean: Colour, std: Colour) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.neck = neck
+        self.head = head
+        self.register_buffer("mean", torch.tensor(mean).view(1, 3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(1, 3, 1, 1), persistent=False)
+
+    def features(self, images: Tensor) -> Tensor:
+        """The last feature map, (N, C, h, w)."""
+        features: Tensor = self.neck(self.backbone((images - self.mean) / self.std))
+        return features
+
+    def logits(self, features: Tensor) -> Tensor:
+        logits: Tensor = self.head(features.mean((2, 3)))
+        return logits
+
+    def class_map(self, features: Tensor, classes: Tensor) -> Tensor:
+        """Grad-CAM of each image's class before its ReLU, (N, h, w), times the number of cells.
+
+        A logit's gradient is the same in every cell: the head's row for the class, over the cell count.
+        """
+        rows = nn.functional.embedding(classes, self.head.weight)
+        return (rows.unsqueeze(1) @ features.flatten(2)).reshape(-1, *features.shape[2:])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.logits(self.features(images))
