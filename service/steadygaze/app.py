@@ -1,0 +1,45 @@
+"""Assemble the FastAPI application."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.responses import RedirectResponse
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+
+from steadygaze.catalogue import Catalogue
+from steadygaze.gate import OPEN_PATHS, Gate
+from steadygaze.metrics import Metrics
+from steadygaze.pipeline import Pipeline
+from steadygaze.problems import on_http_error
+from steadygaze.routes import add_image_routes
+from steadygaze.settings import Settings
+from steadygaze.status_routes import add_status_routes
+from steadygaze.uploads import Receiver
+
+
+def create_app(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> FastAPI:
+    app = FastAPI(
+        title="steadygaze",
+        version=version("steadygaze"),
+        summary="Send an image. Get a label that is hard to fool, a heatmap, and a tampering flag.",
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: on_http_error},
+    )
+    add_image_routes(app.router, catalogue, Receiver(settings, metrics), Pipeline(settings, metrics))
+    add_status_routes(app.router, catalogue, settings, metrics)
+    app.add_route("/", lambda _: RedirectResponse("docs"), include_in_schema=False)
+    app.add_middleware(Gate, settings, metrics, {route.path for route in app.routes if isinstance(route, Route)})
+    if settings.api_keys:
+        _document_keys(app)
+    return app
+
+
+def _document_keys(app: FastAPI) -> None:
+    """The gate checks keys ahead of FastAPI, which therefore has to be told of them."""
+    document = app.openapi()
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            operation["security"] = [] if path in OPEN_PATHS else [{"key": []}]

@@ -1,0 +1,86 @@
+"""The model card, written from the manifest so that it cannot disagree with it."""
+
+import re
+
+from steadygaze.manifest import Calibration, Comparison, Manifest
+
+LABELS_SHOWN = 30
+
+DEFENCES = {
+    "adversarial_training": "An ensemble gives the label, from the {view} view. A separate sentinel feeds the flag.",
+    "preprocessing_only": (
+        "**This model is not adversarially trained.** One network gives the label, from the {view} view, and "
+        "feeds the flag. An attacker who aims through the squeezers defeats it."
+    ),
+}
+
+LIMITS = """\
+- The flag is an alarm, not a guarantee. An attacker who knows the flag can stay under it.
+- The false-alarm rate holds on average, for images like the calibration images. For other images, run
+  `steadygaze calibrate`.
+- Every image gets one of the labels, even if it shows none of them.
+- The heatmap shows where the evidence for the label lay. It does not show where an image was changed."""
+
+
+def model_card(manifest: Manifest, calibration: Calibration) -> str:
+    size, provenance = manifest.input.size, manifest.provenance
+    labels = ", ".join(map(_literal, manifest.labels[:LABELS_SHOWN]))
+    votes = sum(member.vote for member in manifest.members)
+    networks = [(f"member, {one.vote / votes:.0%} of the vote", one) for one in manifest.members]
+    lines = [
+        "# Model card",
+        "",
+        f"A steadygaze bundle for {len(manifest.labels):,} classes at {size} × {size} px: "
+        + labels
+        + (", and the others in `manifest.json`." if len(manifest.labels) > LABELS_SHOWN else "."),
+        "",
+        DEFENCES[manifest.defence].format(view=manifest.view),
+        "",
+        "## Networks",
+        "",
+        *(
+            f"- **{network.architecture}** ({role}). {network.training}"
+            for role, network in [*networks, ("sentinel", manifest.sentinel)]
+        ),
+        "",
+        "## Graphs",
+        "",
+        "Each was compared with PyTorch on clean, labelled images. One that loses more than a point is not kept.",
+        "",
+        "| Device | Precision | Images | Accuracy | In PyTorch | Same label | |",
+        "|---|---|---|---|---|---|---|",
+    ]
+    for device, graph in manifest.graphs.items():
+        lines += [_row(device, comparison, "rejected") for comparison in graph.rejected]
+        lines.append(_row(device, graph.comparison, "published"))
+    lines += [
+        "",
+        "## Flag",
+        "",
+        f"Fitted on {provenance.fit_images:,} images, their noisy, dark and recompressed copies, and these "
+        f"attacks on the sentinel: {'; '.join(provenance.fit_attacks)}.",
+        calibration_line(calibration),
+        "",
+        "## What it cannot do",
+        "",
+        LIMITS,
+        "",
+        provenance.notes,
+    ]
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def calibration_line(calibration: Calibration) -> str:
+    counts = " and ".join(f"{count:,} {arrival} images" for arrival, count in sorted(calibration.counts.items()))
+    return f"Calibrated on each graph with {counts}, used for nothing else."
+
+
+def _row(device: str, comparison: Comparison, outcome: str) -> str:
+    shares = (comparison.accuracy, comparison.pytorch_accuracy, comparison.same_label)
+    cells = [device, comparison.form, f"{comparison.images:,}", *(f"{share:.1%}" for share in shares)]
+    return f"| {' | '.join(cells)} | {outcome} |"
+
+
+def _literal(text: str) -> str:
+    """Users' text, so that Markdown shows it and does not act on it."""
+    return re.sub(r"([^\w\s,'-]|_)", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))

@@ -1,0 +1,111 @@
+"""Find and read images in users' folders."""
+
+import logging
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from tqdm import tqdm
+
+from steadygaze.cpus import usable_cpus
+from steadygaze.errors import DataError, SteadygazeError
+from steadygaze.images import FORMAT_NAMES, FORMATS, Pixels, decode, fingerprint
+from steadygaze.manifest import Arrival, InputRule
+
+log = logging.getLogger(__name__)
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+
+
+def find_images(paths: Iterable[Path]) -> list[Path]:
+    """The files named, and the images at any depth of the folders named, in a stable order."""
+    suffixes = {"", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS)}
+    suffixes.add(".mpo")
+    seen: set[Path] = set()
+
+    def walk(folder: Path) -> Iterator[Path]:
+        seen.add(folder.resolve())
+        for entry in _visible(folder):
+            if entry.is_dir():
+                yield from () if entry.resolve() in seen else walk(entry)
+            elif entry.suffix.lower() in suffixes:
+                yield entry
+
+    found: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise DataError(f"{path} does not exist")
+        inside = list(walk(path)) if path.is_dir() else [path]
+        if not inside:
+            raise DataError(f"{path} holds no {FORMAT_NAMES} files")
+        found += inside
+    return found
+
+
+def find_labelled_images(root: Path, labels: Sequence[str]) -> dict[Path, int]:
+    """The class index of each image in a folder of class folders."""
+    if not root.is_dir():
+        raise DataError(f"{root} is not a folder")
+    # macOS stores accents decomposed.
+    indices = {unicodedata.normalize("NFC", label): index for index, label in enumerate(labels)}
+    folders = {unicodedata.normalize("NFC", entry.name): entry for entry in _visible(root) if entry.is_dir()}
+    if not folders:
+        raise DataError(f"{root} has no class folders, such as {root / labels[0]}")
+    if unknown := sorted(folders.keys() - indices.keys()):
+        raise DataError(f"{root} has folders that are not classes of the model: {', '.join(unknown)}")
+    return {path: indices[name] for name, folder in folders.items() for path in find_images([folder])}
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Images as a model sees them, in memory."""
+
+    paths: list[Path]
+    pixels: Pixels
+    arrivals: NDArray[np.str_]
+
+    @classmethod
+    def read(cls, paths: Sequence[Path], rule: InputRule) -> Self:
+        """Decode as the service does. An unreadable file is named and skipped."""
+
+        def read_one(path: Path) -> tuple[Path, Pixels, Arrival] | None:
+            try:
+                with path.open("rb") as file:
+                    picture = decode(file, rule)
+            except (SteadygazeError, OSError) as error:
+                log.warning("skipping %r: %s", str(path), error)
+                return None
+            return path, picture.pixels, picture.arrival
+
+        with ThreadPoolExecutor(min(4, usable_cpus())) as pool:
+            progress = tqdm(pool.map(read_one, paths), "reading", len(paths), leave=False, disable=None)
+            rows = [row for row in progress if row]
+        if not rows:
+            raise DataError("none of the files is a readable image")
+        read, pixels, arrivals = zip(*rows, strict=True)
+        return cls(list(read), np.stack(pixels), np.array(arrivals))
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @property
+    def fingerprints(self) -> list[str]:
+        return [fingerprint(image) for image in self.pixels]
+
+    def take(self, indices: Iterable[int]) -> Self:
+        chosen = list(indices)
+        return type(self)([self.paths[index] for index in chosen], self.pixels[chosen], self.arrivals[chosen])
+
+    def distinct(self, *, without: Iterable[str] = ()) -> Self:
+        """One of each image, leaving out those with the fingerprints `without`."""
+        excluded = set(without)
+        places = {mark: index for index, mark in enumerate(self.fingerprints) if mark not in excluded}
+        return self.take(sorted(places.values()))

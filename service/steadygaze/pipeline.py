@@ -1,0 +1,133 @@
+"""The path of one image, from its file to the answer that the operator's policy allows."""
+
+import asyncio
+import logging
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import BinaryIO, TypeVar
+
+from steadygaze.comparison import comparison
+from steadygaze.errors import ForbiddenError
+from steadygaze.images import Header, Picture
+from steadygaze.metrics import Metrics
+from steadygaze.model import ServedModel, worker_threads
+from steadygaze.overlay import jpeg, overlay
+from steadygaze.runtime import Reading
+from steadygaze.schemas import (
+    Answer,
+    ClassifyOptions,
+    Flag,
+    HeatmapOptions,
+    ImageOptions,
+    LabelOnly,
+    Withheld,
+)
+from steadygaze.settings import Settings
+
+# Up to here, handing the work to a thread would cost more than the work.
+TINY_PIXELS, TINY_BYTES = 64 * 64, 2**13
+LIGHT_PIXELS, LIGHT_BYTES = 1_000_000, 2**23
+HEATMAP_SIDE = 512
+
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Finding:
+    picture: Picture
+    reading: Reading
+    flag: Flag
+    """At the caller's rate or, if the label is withheld, at the operator's."""
+    withheld: bool
+
+
+class Pipeline:
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._settings, self._metrics = settings, metrics
+        threads = worker_threads(settings)
+        self._light = ThreadPoolExecutor(min(8, threads + 1), "light")
+        # Large images queue apart, so they hold up no small one. The width of this lane bounds their memory.
+        self._heavy = ThreadPoolExecutor(min(4, max(1, threads // 2)), "heavy")
+        metrics.false_alarm_rate.set(settings.false_alarm_rate)
+
+    async def classify(self, file: BinaryIO, model: ServedModel, options: ClassifyOptions) -> Answer:
+        finding = await self._examine(file, model, options)
+        judge = model.judge
+        if self._settings.reveal == "label":
+            best = judge.prediction(finding.reading.probabilities)
+            label, index = (None, None) if finding.withheld else (best.label, best.class_index)
+            return LabelOnly.model_validate(judge.identity | {"label": label, "class_index": index})
+        if finding.withheld:
+            return Withheld.model_validate(judge.identity | {"label": None, "class_index": None, "flag": finding.flag})
+        tiny = options.heatmap != "overlay" or math.prod(finding.picture.size) <= TINY_PIXELS
+        return await self._render(
+            lambda: judge.describe(finding.reading, finding.picture, finding.flag, options), tiny=tiny
+        )
+
+    def check_maps_allowed(self) -> None:
+        if self._settings.reveal == "label":
+            raise ForbiddenError("this service gives labels only; use /v1/classify")
+
+    async def heatmap(self, file: BinaryIO, model: ServedModel, options: HeatmapOptions) -> bytes:
+        """A JPEG to look at."""
+        finding = await self._examine(file, model, options)
+        if finding.withheld:
+            raise ForbiddenError("the image was flagged, so its label and maps are withheld")
+
+        def draw() -> bytes:
+            picture, reading = finding.picture, finding.reading
+            if not options.compare:
+                return jpeg(overlay(picture, reading.heatmap, HEATMAP_SIDE), quality=90)
+            answer = model.judge.describe(reading, picture, finding.flag, ClassifyOptions(heatmap="none"))
+            return jpeg(comparison(picture, reading, answer), quality=90)
+
+        return await self._render(draw)
+
+    async def _examine(self, file: BinaryIO, model: ServedModel, options: ImageOptions) -> Finding:
+        with self._metrics.timing("decode"):
+            picture = await self._decode(file, model)
+        judge, own_rate = model.judge, options.false_alarm_rate
+        if own_rate is not None:
+            judge.check_rate(own_rate, picture.arrival)
+        reading = await model.engine.read(picture.pixels)
+        flag = judge.flag(reading, picture.arrival, self._settings.false_alarm_rate)
+        self._record(model, reading, flag)
+        withheld = flag.flagged and self._settings.on_flag == "withhold"
+        if own_rate is not None and not withheld:
+            flag = judge.flag(reading, picture.arrival, own_rate)
+        return Finding(picture, reading, flag, withheld)
+
+    async def _decode(self, file: BinaryIO, model: ServedModel) -> Picture:
+        """Decode in the quickest lane that the file fits: on the spot, among the light, or among the heavy."""
+
+        def if_within(most_bytes: float, most_pixels: float) -> Picture | None:
+            if file.seek(0, os.SEEK_END) > most_bytes:
+                return None
+            # Some decoders read a whole file to open it, so a header is not kept while its image waits.
+            header = Header(file, model.info.input, max_pixels=self._settings.max_pixels)
+            return header.decode() if header.cost <= most_pixels else None
+
+        run = asyncio.get_running_loop().run_in_executor
+        picture = (
+            if_within(TINY_BYTES, TINY_PIXELS)
+            or await run(self._light, if_within, LIGHT_BYTES, LIGHT_PIXELS)
+            or await run(self._heavy, if_within, math.inf, math.inf)
+        )
+        assert picture is not None
+        return picture
+
+    async def _render(self, work: Callable[[], Result], *, tiny: bool = False) -> Result:
+        with self._metrics.timing("render"):
+            return work() if tiny else await asyncio.get_running_loop().run_in_executor(self._light, work)
+
+    def _record(self, model: ServedModel, reading: Reading, flag: Flag) -> None:
+        name, label = model.info.model, model.info.labels[reading.probabilities.argmax()]
+        self._metrics.predictions(name, label).inc()
+        if flag.flagged:
+            self._metrics.flags(name, flag.kind).inc()
+            fields = {"model": name, "label": label, "kind": flag.kind, "p_value": flag.p_value}
+            log.warning("image flagged", extra={"fields": fields})

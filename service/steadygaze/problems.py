@@ -1,0 +1,47 @@
+"""Every error as an RFC 9457 problem document."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from steadygaze.errors import ParameterError, SteadygazeError
+from steadygaze.schemas import Problem
+
+MEDIA_TYPE = "application/problem+json"
+
+
+def problem(status: int, detail: str) -> Problem:
+    return Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
+
+
+def problem_response(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(problem(status, detail).model_dump_json(), status, headers, MEDIA_TYPE)
+
+
+def error_response(error: SteadygazeError) -> Response:
+    return problem_response(error.status, str(error), error.headers)
+
+
+def bad_parameters(error: ValidationError) -> ParameterError:
+    faults = (
+        f"{str(fault['loc'][-1])[:80]!r}: "
+        + ("no such parameter, see /docs" if fault["type"] == "extra_forbidden" else fault["msg"])
+        for fault in error.errors()[:5]
+    )
+    return ParameterError(f"bad query parameter {'; '.join(faults)}")
+
+
+async def on_http_error(request: Request, error: HTTPException) -> Response:
+    detail = f"there is no {request.method} {request.scope['path'][:80]!r}; /docs lists the routes"
+    return problem_response(error.status_code, detail, error.headers)
+
+
+def documented(meanings: Mapping[int, str]) -> dict[int | str, dict[str, Any]]:
+    """Problem responses, for a route's entry in OpenAPI."""
+    content = {MEDIA_TYPE: {"schema": {"$ref": f"#/components/schemas/{Problem.__name__}"}}}
+    return {status: {"description": meaning, "content": content} for status, meaning in meanings.items()}

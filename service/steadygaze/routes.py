@@ -1,0 +1,145 @@
+"""The routes that take images."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from functools import lru_cache
+from types import UnionType
+from typing import Annotated, Any, BinaryIO, get_type_hints
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
+from starlette.datastructures import QueryParams
+from starlette.requests import ClientDisconnect
+
+from steadygaze.catalogue import Catalogue
+from steadygaze.errors import SteadygazeError
+from steadygaze.pipeline import Pipeline
+from steadygaze.problems import bad_parameters, documented, problem
+from steadygaze.schemas import Answer, Batch, ClassifyOptions, Failure, HeatmapOptions
+from steadygaze.uploads import BATCH_WINDOW, Receiver
+
+FILE = {"type": "string", "format": "binary"}
+PROBLEMS = {
+    400: "The multipart form is malformed.",
+    401: "The service has API keys, and the request has none of them.",
+    404: "There is no such model.",
+    408: "The body came too slowly.",
+    413: "Too many bytes, pixels or files.",
+    415: "The file is not an image.",
+    422: "A bad parameter, a missing file, or an empty or damaged image.",
+    503: "The queue is full, or the engine has failed. Wait as `Retry-After` says.",
+}
+
+
+def _body(field: str, schema: dict[str, Any], *raw_types: str) -> dict[str, Any]:
+    form = {"type": "object", "required": [field], "properties": {field: schema}}
+    content = {"multipart/form-data": {"schema": form}} | {name: {"schema": FILE} for name in raw_types}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+ONE_IMAGE = _body("file", FILE, "application/octet-stream")
+MANY_IMAGES = _body("files", {"type": "array", "items": FILE, "minItems": 1})
+
+
+def _json(document: BaseModel) -> Response:
+    """The document is already valid, which FastAPI would spend time to find out."""
+    return Response(document.model_dump_json(), media_type="application/json")
+
+
+@asynccontextmanager
+async def _while_connected(request: Request) -> AsyncIterator[None]:
+    """Cancel the block, and with it the images that wait in a queue, if the client goes away."""
+
+    async def watch(deadline: asyncio.Timeout) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch(deadline))
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError as error:
+        raise ClientDisconnect from error
+
+
+class ImageRoute(APIRoute):
+    """A route whose endpoint takes the request and its `options`, which are parsed once for each query string.
+
+    FastAPI's general way of filling in parameters costs as much as decoding a small image.
+    """
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        schema = get_type_hints(self.endpoint)["options"]
+
+        @lru_cache(maxsize=64)
+        def parse(query: bytes) -> Any:
+            try:
+                return schema.model_validate(dict(QueryParams(query)))
+            except ValidationError as error:
+                raise bad_parameters(error) from error
+
+        async def handle(request: Request) -> Response:
+            response: Response = await self.endpoint(request, parse(request.scope["query_string"]))
+            return response
+
+        return handle
+
+
+def add_image_routes(router: APIRouter, catalogue: Catalogue, receiver: Receiver, pipeline: Pipeline) -> None:
+    def post(path: str, answer: type | UnionType | None, body: dict[str, Any], **more: Any) -> Callable[[Any], None]:
+        more["responses"] = documented(PROBLEMS) | more.get("responses", {})
+        return lambda endpoint: router.add_api_route(
+            path,
+            endpoint,
+            methods=["POST"],
+            response_model=answer,
+            openapi_extra=body,
+            tags=["images"],
+            route_class_override=ImageRoute,
+            **more,
+        )
+
+    @post("/v1/classify", Answer, ONE_IMAGE)
+    async def classify(request: Request, options: Annotated[ClassifyOptions, Query()]) -> Response:
+        """Classify one image, sent as the multipart field `file` or as the raw body."""
+        model = catalogue.get(options.model)
+        async with receiver.images(request) as (file,), _while_connected(request):
+            return _json(await pipeline.classify(file, model, options))
+
+    @post("/v1/classify/batch", Batch, MANY_IMAGES)
+    async def classify_batch(request: Request, options: Annotated[ClassifyOptions, Query()]) -> Response:
+        """Classify each of the multipart `files`. A bad file fails alone."""
+        model = catalogue.get(options.model)
+        # Only a few files are under way at once, so that a lone request never waits for a whole batch.
+        window = asyncio.Semaphore(max(BATCH_WINDOW, model.engine.width))
+
+        async def classify_one(file: BinaryIO) -> Answer | Failure:
+            try:
+                async with window:
+                    return await pipeline.classify(file, model, options)
+            except SteadygazeError as error:
+                return Failure(error=problem(error.status, str(error)))
+
+        async with receiver.images(request, batch=True) as files, _while_connected(request):
+            return _json(Batch(results=await asyncio.gather(*map(classify_one, files))))
+
+    @post(
+        "/v1/heatmap",
+        None,
+        ONE_IMAGE,
+        response_class=Response,
+        responses={200: {"description": "A picture.", "content": {"image/jpeg": {"schema": FILE}}}}
+        | documented({403: "The operator withholds this map."}),
+    )
+    async def heatmap(request: Request, options: Annotated[HeatmapOptions, Query()]) -> Response:
+        """Draw the Grad-CAM map on the upload."""
+        pipeline.check_maps_allowed()
+        model = catalogue.get(options.model)
+        async with receiver.images(request) as (file,), _while_connected(request):
+            return Response(await pipeline.heatmap(file, model, options), media_type="image/jpeg")

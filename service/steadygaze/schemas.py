@@ -1,0 +1,141 @@
+"""What the API takes and returns."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from steadygaze.manifest import Arrival, DefenceKind, Device, InputRule, Precision, View
+
+Kind = Literal["none", "attention_shift", "attention_attenuation"]
+
+
+class Prediction(BaseModel):
+    label: str = Field(examples=["cat"])
+    class_index: int = Field(examples=[3])
+    confidence: float = Field(examples=[0.97])
+
+
+class Flag(BaseModel):
+    """Whether the image seems tampered with. It is an alarm, not a proof either way."""
+
+    flagged: bool = Field(description="`p_value <= false_alarm_rate`.", examples=[True])
+    kind: Kind = Field(description="`none` unless flagged.", examples=["attention_shift"])
+    p_value: float = Field(description="The share of clean images that look as unusual.", examples=[0.002])
+    calibration: Arrival = Field(description="The clean images that `p_value` refers to.", examples=["photo"])
+    shift: float = Field(description="How far the sentinel's attention moved: 0 to 1.39.", examples=[0.41])
+    attenuation: float = Field(description="The share of it that was lost: -1 to 1.", examples=[0.12])
+
+
+class Views(BaseModel):
+    """The undefended sentinel's answer for each view."""
+
+    raw: Prediction
+    smoothed: Prediction
+    squeezed: Prediction
+
+
+class Heatmap(BaseModel):
+    grid: list[list[float]] = Field(
+        description="Grad-CAM for the label, in rows from the top, 0 to 1. It covers `region`.",
+        examples=[[[0.0, 0.3], [0.7, 1.0]]],
+    )
+    region: tuple[int, int, int, int] = Field(
+        description="The part of the upright upload that the model saw: left, top, width, height.",
+        examples=[[75, 0, 300, 300]],
+    )
+    image: str | None = Field(
+        description="The map on the upload, as a data URL; null with `heatmap=grid`.",
+        examples=["data:image/jpeg;base64,/9j/4AAQ"],
+    )
+
+
+class ModelIdentity(BaseModel):
+    model: str = Field(examples=["cifar10"])
+    model_version: str = Field(examples=["3f9a1c2e"])
+    defence: DefenceKind
+
+
+class Classification(ModelIdentity):
+    """The whole answer."""
+
+    label: str = Field(examples=["cat"])
+    class_index: int = Field(examples=[3])
+    confidence: float = Field(examples=[0.97])
+    top: list[Prediction]
+    flag: Flag
+    views: Views
+    heatmap: Heatmap | None = Field(description="Null with `heatmap=none`.")
+
+
+class Withheld(ModelIdentity):
+    """The answer for a flagged image under `--on-flag withhold`."""
+
+    label: None
+    class_index: None
+    flag: Flag
+
+
+class LabelOnly(ModelIdentity):
+    """The answer under `--reveal label`. The label is null if it was withheld."""
+
+    label: str | None = Field(examples=["cat"])
+    class_index: int | None = Field(examples=[3])
+
+
+Answer = Classification | Withheld | LabelOnly
+
+
+class Problem(BaseModel):
+    """An RFC 9457 problem document."""
+
+    type: str = "about:blank"
+    title: str = Field(examples=["Unsupported Media Type"])
+    status: int = Field(examples=[415])
+    detail: str = Field(description="The cause and the cure.", examples=["the file is not an image; send ..."])
+
+
+class Failure(BaseModel):
+    """One file of a batch that could not be classified."""
+
+    error: Problem
+
+
+class Batch(BaseModel):
+    results: list[Answer | Failure] = Field(description="One for each file, in the order sent.")
+
+
+class ModelInfo(ModelIdentity):
+    description: str = Field(examples=["Adversarially trained."])
+    labels: list[str] = Field(examples=[["airplane", "automobile", "bird"]])
+    input: InputRule
+    view: View = Field(description="The view that decides the label.")
+    device: Device
+    precision: Precision
+    calibration_images: dict[Arrival, int] = Field(examples=[{"native": 2000, "photo": 500}])
+
+
+class Models(BaseModel):
+    models: list[ModelInfo] = Field(description="The first is the default.")
+
+
+class Status(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class ImageOptions(BaseModel, frozen=True, extra="forbid"):
+    """The query parameters of every route that takes an image."""
+
+    model: str | None = Field(None, description="A name from `/v1/models`; the first by default.")
+    false_alarm_rate: Annotated[float, Field(gt=0, lt=1)] | None = Field(
+        None,
+        description="The share of clean images to flag, for this reply. The operator's (0.05) by default.",
+    )
+
+
+class ClassifyOptions(ImageOptions, frozen=True):
+    top_k: int = Field(5, ge=1, description="How many labels `top` lists, at most.")
+    heatmap: Literal["overlay", "grid", "none"] = Field("overlay", description="How much of the map to send.")
+
+
+class HeatmapOptions(ImageOptions, frozen=True):
+    compare: bool = Field(False, description="Show the upload and every map side by side, with labels.")

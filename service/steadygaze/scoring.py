@@ -1,0 +1,27 @@
+"""Run a graph over many images at once, away from the service: for calibration and for comparisons."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tqdm import tqdm
+
+from steadygaze.cpus import usable_cpus
+from steadygaze.errors import DeviceError
+from steadygaze.images import Pixels
+from steadygaze.manifest import Device
+from steadygaze.runtime import CpuRunner, Reading, Runner, join, open_runner
+
+
+def offline_runner(graph: bytes, device: Device, input_size: int) -> Runner:
+    """A runner on `device` if there is one. The CPU can run the GPU's graph too, with finer rounding."""
+    try:
+        return open_runner(graph, device, input_size)
+    except DeviceError:
+        return CpuRunner(graph)
+
+
+def read_all(runner: Runner, pixels: Pixels, *, title: str) -> Reading:
+    """Read any number of images, with a progress bar."""
+    batches = [pixels[start : start + runner.max_batch] for start in range(0, len(pixels), runner.max_batch)]
+    with ThreadPoolExecutor(usable_cpus()) as pool:
+        readings = (pool.map if isinstance(runner, CpuRunner) else map)(runner, batches)
+        return join(list(tqdm(readings, title, len(batches), leave=False, disable=None)))
