@@ -1,0 +1,142 @@
+"""All of the arithmetic of one request, from 8-bit pixels on. Attacks run it, and export traces it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from safetensors.torch import load
+from torch import Tensor, nn
+
+from steadygaze.bundle import Bundle
+from steadygaze.images import Pixels
+from steadygaze.manifest import FLAG_FILE, VIEW_NAMES, Device, View
+from steadygaze_training.attacks.base import batch_size
+from steadygaze_training.attention import attention_attenuation, attention_shift, normalise
+from steadygaze_training.checkpoint import Checkpoint
+from steadygaze_training.detector import Detector
+from steadygaze_training.factorising import apply_factors
+from steadygaze_training.networks.base import Network
+from steadygaze_training.networks.ensemble import Ensemble
+from steadygaze_training.signals import flag_signals
+from steadygaze_training.squeezers import VIEWS, stretch
+
+FAINT_CONTRAST = 3 / 255
+
+
+class Analysis(NamedTuple):
+    logits: Tensor
+    heatmap: Tensor
+    view_logits: Tensor
+    view_heatmaps: Tensor
+    signals: Tensor
+    shift: Tensor
+    attenuation: Tensor
+
+
+def to_images(pixels: Pixels | Tensor) -> Tensor:
+    """(N, H, W, 3) in 8 bits to (N, 3, H, W) in [0, 1]."""
+    tensor = pixels if isinstance(pixels, Tensor) else torch.tensor(pixels)
+    return tensor.permute(0, 3, 1, 2).float() / 255
+
+
+def to_pixels(images: Tensor) -> Pixels:
+    return (images * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+class Defence(nn.Module):
+    """The members decide on `view`. Without members, the sentinel does."""
+
+    def __init__(self, sentinel: Network, members: Sequence[Network], votes: Sequence[float], view: View) -> None:
+        super().__init__()
+        self.sentinel = sentinel
+        self.ensemble = Ensemble(members, votes) if members else None
+        self.detector = Detector().requires_grad_(False)
+        self.view = view
+        self.eval()
+
+    @classmethod
+    def from_bundle(cls, bundle: Bundle, graph: Device = "cpu") -> Self:
+        """The networks as that device's graph has them, in fp32. An attack on any others would flatter it."""
+        manifest = bundle.manifest
+        stored = [manifest.sentinel, *manifest.members]
+        sentinel, *members = (Checkpoint.load(bundle.path / one.file).network for one in stored)
+        defence = cls(sentinel, members, [member.vote for member in manifest.members], manifest.view)
+        defence.detector.load_state_dict(load(bundle.read(FLAG_FILE)))
+        if factors := manifest.graphs[graph].factors:
+            apply_factors(defence, load(bundle.read(factors)))
+        return defence
+
+    def accelerated(self) -> Self:
+        """Move to the GPU if there is one, in the memory layout that convolutions run fastest in."""
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+    @property
+    def device(self) -> torch.device:
+        return self.sentinel.mean.device
+
+    def sentinel_logits(self, images: Tensor) -> Tensor:
+        """The sentinel's answer for the raw view: what an attack on an undefended model aims at."""
+        logits: Tensor = self.sentinel(stretch(images))
+        return logits
+
+    def answer_logits(self, images: Tensor) -> Tensor:
+        """The logits that decide the label."""
+        logits: Tensor = (self.ensemble or self.sentinel)(VIEWS[self.view](stretch(images)))
+        return logits
+
+    def analyse(self, images: Tensor) -> Analysis:
+        stretched = stretch(images)
+        views = {name: VIEWS[name](stretched) for name in VIEW_NAMES}
+        together = self.sentinel.features(torch.cat(list(views.values())))
+        features = dict(zip(VIEW_NAMES, together.unflatten(0, (len(views), -1)).unbind(), strict=True))
+        view_logits = [self.sentinel.logits(own) for own in features.values()]
+        view_maps = [
+            normalise(self.sentinel.class_map(own, logits.argmax(1)).relu())
+            for own, logits in zip(features.values(), view_logits, strict=True)
+        ]
+        if self.ensemble is None:
+            logits = view_logits[VIEW_NAMES.index(self.view)]
+            heatmap = view_maps[VIEW_NAMES.index(self.view)]
+        else:
+            members = self.ensemble.features(views[self.view])
+            logits = self.ensemble.logits(members)
+            heatmap = normalise(self.ensemble.class_map(members, logits.argmax(1)).relu())
+        # The paper compares attention with the clean image's. The smoothed view stands in for that image.
+        reference, seen = (
+            self.sentinel.class_map(features[name], logits.argmax(1)).relu() for name in ("smoothed", "raw")
+        )
+        shift, attenuation = attention_shift(reference, seen), attention_attenuation(reference, seen)
+        grain = views["raw"] - views["smoothed"]
+        signals = flag_signals(answer=logits, sentinel=view_logits, grain=grain, shift=shift, attenuation=attenuation)
+        return Analysis(
+            logits,
+            heatmap,
+            torch.stack(view_logits, 1),
+            torch.stack(view_maps, 1),
+            signals,
+            shift,
+            attenuation,
+        )
+
+    def analyse_all(self, images: Tensor) -> Analysis:
+        """Analyse any number of images, a batch at a time."""
+        batches = [self.analyse(batch) for batch in images.split(batch_size(images))]
+        return Analysis(*map(torch.cat, zip(*batches, strict=True)))
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        """The outputs of the graph, in the order of `steadygaze.runtime.Reading`."""
+        images = to_images(pixels)
+        analysis = self.analyse(images)
+        # A network is as sure of a blank image as of any other. Confidence fades with the image's contrast.
+        contrast = (images - images.mean((2, 3), keepdim=True)).square().mean((1, 2, 3)).sqrt()
+        evidence = (contrast / FAINT_CONTRAST).clamp(1e-2, 1.0)[:, None]
+        return (
+            (analysis.logits * evidence).softmax(1),
+            analysis.heatmap,
+            (analysis.view_logits * evidence[:, None]).softmax(2),
+            analysis.view_heatmaps,
+            self.detector(analysis.signals),
+            analysis.shift,
+            analysis.attenuation,
+        )

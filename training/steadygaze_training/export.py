@@ -1,0 +1,149 @@
+"""From checkpoints to a bundle: fit the flag, make and check the graphs, and calibrate on each."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from safetensors.torch import save
+
+from steadygaze.bundle import seal, staged
+from steadygaze.calibration import calibratable, clean_scores, describe_rate
+from steadygaze.errors import BundleError, DataError
+from steadygaze.flag import DEFAULT_FALSE_ALARM_RATE
+from steadygaze.folders import ImageSet, find_images, find_labelled_images
+from steadygaze.manifest import (
+    DEVICES,
+    FLAG_FILE,
+    Calibration,
+    Manifest,
+    Provenance,
+    StoredNetwork,
+    View,
+)
+from steadygaze.replay import record_replay
+from steadygaze.scoring import offline_runner
+from steadygaze_training.checkpoint import Checkpoint, Description
+from steadygaze_training.defence import Defence, to_images
+from steadygaze_training.fitting import FIT_ATTACKS, make_examples
+from steadygaze_training.graphs import Classes, GraphMaker
+
+FEWEST_IMAGES = 60
+MOST_FIT_IMAGES = 1000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    sentinel: Checkpoint
+    members: Sequence[Checkpoint]
+    votes: Sequence[float]
+    view: View
+    data: Path
+    """Class folders of images that none of the networks was trained on."""
+    photos: Path | None = None
+    """More images to calibrate on, without labels."""
+    factorise: bool = True
+    notes: str = ""
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Split:
+    fit: ImageSet
+    truth: Classes
+    calibration: ImageSet
+
+
+def split_data(description: Description, data: Path, photos: Path | None, seed: int) -> Split:
+    """A third of the labelled images fit the flag. The others, and `photos`, only calibrate it."""
+    classes = find_labelled_images(data, description.labels)
+    images = ImageSet.read([*(find_images([photos]) if photos else []), *classes], description.input).distinct()
+    labelled = [index for index, path in enumerate(images.paths) if path in classes]
+    if len(labelled) < FEWEST_IMAGES:
+        raise DataError(f"export needs {FEWEST_IMAGES} distinct labelled images, and {data} has {len(labelled)}")
+    fit = images.take(np.random.default_rng(seed).permutation(labelled)[: min(len(labelled) // 3, MOST_FIT_IMAGES)])
+    rest = calibratable(images.distinct(without=fit.fingerprints), DEFAULT_FALSE_ALARM_RATE)
+    return Split(fit, np.array([classes[path] for path in fit.paths]), rest)
+
+
+def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
+    description = plan.sentinel.description
+    defence = _assemble(plan)
+    with staged(out, overwrite=overwrite) as folder:
+        split = split_data(description, plan.data, plan.photos, plan.seed)
+        log.info("fitting the flag on %d images", len(split.fit))
+        torch.manual_seed(plan.seed)
+        images = to_images(split.fit.pixels).to(defence.device)
+        examples = make_examples(defence, images, torch.from_numpy(split.truth).to(defence.device))
+        defence.detector = examples.detector()
+        (folder / FLAG_FILE).write_bytes(save(defence.detector.state_dict()))
+
+        log.info("making the graphs")
+        pytorch = examples.clean.logits.argmax(1).cpu().numpy()
+        maker = GraphMaker(defence, split.fit.pixels, truth=split.truth, pytorch=pytorch, factorise=plan.factorise)
+        graphs = {device: maker.write(device, folder) for device in DEVICES}
+        runners = {
+            device: offline_runner((folder / graph.file).read_bytes(), device, description.input.size)
+            for device, graph in graphs.items()
+        }
+        record_replay(folder, runners, description.input.size)
+        calibration = Calibration(
+            scores=clean_scores(runners, split.calibration),
+            fitted_on=sorted(split.fit.fingerprints),
+            calibrated_on=sorted(split.calibration.fingerprints),
+        )
+        manifest = Manifest(
+            labels=description.labels,
+            input=description.input,
+            view=plan.view,
+            sentinel=_store(folder / "sentinel.safetensors", plan.sentinel),
+            members=[
+                _store(folder / f"member-{number}.safetensors", member, vote)
+                for number, (member, vote) in enumerate(zip(plan.members, plan.votes, strict=True), 1)
+            ],
+            graphs=graphs,
+            shift_threshold=examples.shift_threshold,
+            provenance=_provenance(plan, len(split.fit)),
+        )
+        seal(folder, manifest, calibration)
+    for arrival, count in calibration.counts.items():
+        log.info(describe_rate(arrival, count, DEFAULT_FALSE_ALARM_RATE))
+
+
+def _assemble(plan: ExportPlan) -> Defence:
+    expected = plan.sentinel.description
+    for number, member in enumerate(plan.members, 1):
+        if (member.description.labels, member.description.input) != (expected.labels, expected.input):
+            raise BundleError(f"member {number} has other labels or another input size than the sentinel")
+    members = [member.network for member in plan.members]
+    defence = Defence(plan.sentinel.network, members, plan.votes, plan.view).accelerated()
+    blank = torch.zeros(1, 3, expected.input.size, expected.input.size, device=defence.device)
+    if len({member.features(blank).shape[2:] for member in members}) > 1:
+        raise BundleError("the members' last feature maps differ in size, so their heatmaps cannot be added")
+    return defence
+
+
+def _store(path: Path, checkpoint: Checkpoint, vote: float = 1.0) -> StoredNetwork:
+    checkpoint.save(path)
+    description = checkpoint.description
+    return StoredNetwork(
+        file=path.name, architecture=str(description.architecture), training=description.training, vote=vote
+    )
+
+
+def _provenance(plan: ExportPlan, fit_images: int) -> Provenance:
+    return Provenance(
+        created=datetime.now(UTC).date().isoformat(),
+        versions={name: version(name) for name in ("steadygaze", "torch")} | {"onnxruntime": onnxruntime.__version__},
+        seed=plan.seed,
+        fit_images=fit_images,
+        fit_attacks=[str(attack) for attack in FIT_ATTACKS],
+        notes=plan.notes,
+    )

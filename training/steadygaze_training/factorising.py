@@ -1,0 +1,197 @@
+"""Nearly halve the members' arithmetic for the CPU, by splitting 3×3 convolutions into a 3×1 and a 1×3.
+
+Seen as a matrix from a column of inputs to a row of outputs, a kernel has a singular value decomposition.
+It is weighted by what the inputs are like and by what the answer depends on, and cut short. The 1×3 half is
+then fitted by least squares to the original's output, which also absorbs the error of the layers before it.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import unfold
+
+from steadygaze_training.attacks.base import batch_size
+from steadygaze_training.networks.base import Network
+from steadygaze_training.networks.wide_resnet import Block
+
+KEPT_SHARE = 0.52
+"""Of the multiplications in the convolutions that can be split."""
+RANK_STEP = 16
+"""The int8 kernels work on 16 channels at a time."""
+MAP_WEIGHT = 1 / 40
+"""How much an error in one cell of the heatmap counts, beside one in a logit."""
+
+
+class Pair(nn.Sequential):
+    """A vertical convolution into `rank` channels and a horizontal one out of them, in place of `original`."""
+
+    def __init__(self, original: nn.Conv2d, rank: int) -> None:
+        super().__init__()
+        stride = original.stride[0]
+        self.vertical = nn.Conv2d(original.in_channels, rank, (3, 1), (stride, 1), (1, 0), bias=False)
+        self.horizontal = nn.Conv2d(rank, original.out_channels, (1, 3), (1, stride), (0, 1))
+        self.to(original.weight.device).requires_grad_(False)
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    directions: Tensor
+    """Vertical kernels, the most useful first."""
+    gains: Tensor
+    """The squared error in the answer that each one removes."""
+    rank_cost: int
+    full_cost: int
+
+    def rank(self, price: float) -> int | None:
+        """The rank worth paying for at `price` a multiplication, or None if splitting would save little."""
+        worthwhile = int((self.gains > price * self.rank_cost).sum())
+        rank = max(1, round(worthwhile / RANK_STEP)) * RANK_STEP
+        return rank if rank * self.rank_cost < 0.8 * self.full_cost else None
+
+    def cost(self, price: float) -> int:
+        rank = self.rank(price)
+        return self.full_cost if rank is None else rank * self.rank_cost
+
+
+def _rows(features: Tensor, like: nn.Conv2d | None = None) -> Tensor:
+    """One row for each place: its channels, or the patch that `like` sees there."""
+    if like is not None:
+        features = unfold(features, like.kernel_size, padding=like.padding, stride=like.stride)  # type: ignore[arg-type]
+    return features.flatten(2).transpose(1, 2).flatten(0, 1)
+
+
+def _roots(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """The square root of a matrix of second moments, and that root's inverse."""
+    values, vectors = torch.linalg.eigh(moments.double())
+    values = (values.clamp_min(0) + 1e-4 * values.mean() + 1e-30).sqrt()
+    return vectors * values @ vectors.T, vectors / values @ vectors.T
+
+
+def _spectra(network: Network, images: Tensor) -> dict[nn.Conv2d, Spectrum]:
+    layers = [
+        layer
+        for block in network.backbone.children()
+        if isinstance(block, Block)
+        for layer in block.residual
+        if isinstance(layer, nn.Conv2d) and layer.in_channels > RANK_STEP
+    ]
+    if not layers:
+        return {}
+    passed: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+    hooks = [
+        layer.register_forward_hook(lambda layer, inputs, output: passed.update({layer: (inputs[0], output)}))
+        for layer in layers
+    ]
+    inputs, gradients = ({layer: images.new_zeros(()) for layer in layers} for _ in range(2))
+    for batch in images.split(batch_size(images)):
+        features = network.features(batch.clone().requires_grad_())
+        logits = network.logits(features)
+        heatmap = network.class_map(features, logits.argmax(1))
+        probe = (logits * torch.randn_like(logits)).sum() + MAP_WEIGHT * (heatmap * torch.randn_like(heatmap)).sum()
+        for layer, gradient in zip(
+            layers, torch.autograd.grad(probe, [passed[layer][1] for layer in layers]), strict=True
+        ):
+            columns = _rows(unfold(passed[layer][0].detach(), (3, 1), padding=(1, 0), stride=(layer.stride[0], 1)))
+            rows = _rows(unfold(gradient.flip(3), (1, 3), padding=(0, 1)))
+            inputs[layer] = inputs[layer] + columns.T @ columns / len(columns)
+            gradients[layer] = gradients[layer] + rows.T @ rows
+    for hook in hooks:
+        hook.remove()
+    spectra = {}
+    for layer in layers:
+        (colour, whiten), (emphasis, _) = _roots(inputs[layer]), _roots(gradients[layer])
+        kernel = layer.weight.permute(0, 3, 1, 2).flatten(0, 1).flatten(1).double()
+        _, values, right = torch.linalg.svd(emphasis @ kernel @ colour, full_matrices=False)
+        places = passed[layer][1][0, 0].numel()
+        rank_cost = 3 * places * (layer.stride[0] * layer.in_channels + layer.out_channels)
+        directions = (right @ whiten).float().view(-1, layer.in_channels, 3, 1)
+        spectra[layer] = Spectrum(directions, values.square(), rank_cost, places * layer.weight.numel())
+    return spectra
+
+
+def _fit(layer: nn.Conv2d, directions: Tensor, inputs: list[Tensor], targets: list[Tensor]) -> Pair:
+    """The pair with these vertical kernels that comes closest to `targets`, in values that fp16 can store."""
+    pair = Pair(layer, len(directions))
+    pair.vertical.weight.copy_(directions)
+    # The channels share one int8 range, so each is scaled to fill it.
+    peaks = torch.stack([pair.vertical(batch).abs().amax((0, 2, 3)) for batch in inputs]).amax(0)
+    pair.vertical.weight.copy_((directions / peaks.clamp_min(1e-3).view(-1, 1, 1, 1)).half())
+    moments = products = directions.new_zeros((), dtype=torch.float64)
+    for batch, target in zip(inputs, targets, strict=True):
+        rows = nn.functional.pad(_rows(pair.vertical(batch), pair.horizontal), (0, 1), value=1.0)
+        moments, products = moments + (rows.T @ rows).double(), products + (rows.T @ _rows(target)).double()
+    solution = torch.linalg.solve(moments + torch.diag(1e-5 * moments.diag() + 1e-9), products).half()
+    pair.horizontal.load_state_dict(
+        {"weight": solution[:-1].T.reshape(pair.horizontal.weight.shape), "bias": solution[-1]}
+    )
+    return pair
+
+
+def _measured(spectrum: Spectrum, network: Network, layer: nn.Conv2d, images: Tensor) -> Spectrum:
+    """Scale the gains to the error that splitting this layer alone is seen to cause.
+
+    The weighting takes errors in neighbouring places as unrelated, and so underrates the early layers.
+    """
+    rank = max(1, int(KEPT_SHARE * spectrum.full_cost / spectrum.rank_cost))
+    exact = network(images)
+    with layer.register_forward_hook(
+        lambda _, inputs, output: _fit(layer, spectrum.directions[:rank], [inputs[0]], [output])(inputs[0])
+    ):
+        error = (network(images) - exact).var(1).mean()
+    return replace(spectrum, gains=spectrum.gains * error / spectrum.gains[rank:].sum().clamp_min(1e-30))
+
+
+def factorise(network: Network, images: Tensor) -> Network:
+    """A copy of `network` that answers images like `images` nearly as it does, for about half of the work."""
+    spectra = _spectra(network, images[:: max(1, len(images) // 200)])
+    sample = images[:: max(1, len(images) // 100)]
+    spectra = {layer: _measured(spectrum, network, layer, sample) for layer, spectrum in spectra.items()}
+    allowed = KEPT_SHARE * sum(spectrum.full_cost for spectrum in spectra.values())
+    prices = torch.logspace(-20, 10, 1500).tolist()
+    price = next((p for p in prices if sum(one.cost(p) for one in spectra.values()) <= allowed), prices[0])
+    light = copy.deepcopy(network)
+    if not spectra:
+        return light
+
+    def each(step: Callable[[Tensor], Tensor], batches: list[Tensor]) -> list[Tensor]:
+        return [step(batch) for batch in batches]
+
+    exact = rough = list(((images - network.mean) / network.std).split(batch_size(images)))
+    for original, block in zip(network.backbone.children(), light.backbone.children(), strict=True):
+        wanted = each(original, exact)
+        if isinstance(original, Block) and isinstance(block, Block):
+            for place, layer in enumerate(original.residual):
+                if not isinstance(layer, nn.Conv2d) or layer not in spectra or not (rank := spectra[layer].rank(price)):
+                    continue
+                if place == 0:
+                    targets = each(layer, each(original.activate, exact))
+                else:
+                    targets = [
+                        out - block.skip(batch, block.activate(batch)) for out, batch in zip(wanted, rough, strict=True)
+                    ]
+                inputs = each(block.residual[:place], each(block.activate, rough))
+                block.residual[place] = _fit(layer, spectra[layer].directions[:rank], inputs, targets)
+        exact, rough = wanted, each(block, rough)
+    return light
+
+
+def factors_of(module: nn.Module) -> dict[str, Tensor]:
+    """The weights of every pair in `module`."""
+    pairs = [(name, pair) for name, pair in module.named_modules() if isinstance(pair, Pair)]
+    return {
+        key: weight.half().contiguous().cpu()
+        for name, pair in pairs
+        for key, weight in pair.state_dict(prefix=f"{name}.").items()
+    }
+
+
+def apply_factors(module: nn.Module, factors: Mapping[str, Tensor]) -> None:
+    """Replace convolutions by the pairs that `factors_of` gave."""
+    for key, weight in factors.items():
+        name = key.removesuffix(".vertical.weight")
+        if name != key and isinstance(original := module.get_submodule(name), nn.Conv2d):
+            module.set_submodule(name, Pair(original, len(weight)))
+    module.load_state_dict(factors, strict=False)

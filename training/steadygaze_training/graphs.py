@@ -1,0 +1,131 @@
+"""Make each device's graph: the fastest of its candidates that keeps PyTorch's accuracy."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import save
+from torch import Tensor
+
+from steadygaze.errors import BundleError
+from steadygaze.images import Pixels
+from steadygaze.manifest import Comparison, Device, Graph, Precision
+from steadygaze.scoring import offline_runner, read_all
+from steadygaze_training.attacks.base import Budget, craft
+from steadygaze_training.attacks.gradient import FGSM
+from steadygaze_training.defence import Defence, to_images, to_pixels
+from steadygaze_training.factorising import apply_factors, factorise, factors_of
+from steadygaze_training.fitting import degrade
+from steadygaze_training.precision import to_fp16, to_int8
+from steadygaze_training.squeezers import VIEWS, stretch
+from steadygaze_training.tracing import trace
+
+MOST_ACCURACY_LOST = 0.01
+FACTORISED_SAME_LABEL = 0.98
+TUNING_IMAGES = 300
+RANGE_IMAGES = 128
+# Factorising holds a layer's output for every tuning image at once.
+LARGEST_FACTORISED_SIZE = 64
+
+log = logging.getLogger(__name__)
+Classes = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    precision: Precision
+    model: onnx.ModelProto
+    factors: dict[str, Tensor] = field(default_factory=dict)
+
+
+def range_images(pixels: Pixels) -> Pixels:
+    """The images that set the int8 ranges: clean ones, and their noisy, dark and recompressed copies."""
+    clean = pixels[:RANGE_IMAGES]
+    return np.concatenate([clean, to_pixels(degrade(to_images(clean)))])
+
+
+class GraphMaker:
+    """Some of the images tune the graphs. The others compare them with the classes that `pytorch` gave."""
+
+    def __init__(self, defence: Defence, pixels: Pixels, *, truth: Classes, pytorch: Classes, factorise: bool) -> None:
+        tuning, self._size = min(TUNING_IMAGES, len(pixels) // 3), pixels.shape[1]
+        self._defence, self._tuning = defence, pixels[:tuning]
+        self._pixels, self._truth, self._pytorch = pixels[tuning:], truth[tuning:], pytorch[tuning:]
+        self._factorise = factorise and tuning == TUNING_IMAGES and self._size <= LARGEST_FACTORISED_SIZE
+        self._full = trace(defence, self._size)
+
+    def write(self, device: Device, folder: Path) -> Graph:
+        rejected: list[Comparison] = []
+        for candidate in self._candidates(device):
+            content = candidate.model.SerializeToString()
+            found = self._compare(candidate, content, device)
+            summary = (
+                f"{device}, {found.form}: {found.accuracy:.1%} right on {found.images:,} images, against "
+                f"PyTorch's {found.pytorch_accuracy:.1%}; the same label on {found.same_label:.1%}"
+            )
+            if fault := _fault(found):
+                log.warning("%s. That %s, so a higher precision is used.", summary, fault)
+                rejected.append(found)
+                continue
+            log.info(summary)
+            factors = f"{device}-factors.safetensors" if candidate.factors else None
+            graph = Graph(file=f"{device}.onnx", factors=factors, comparison=found, rejected=rejected)
+            (folder / graph.file).write_bytes(content)
+            if factors:
+                (folder / factors).write_bytes(save(candidate.factors))
+            return graph
+        raise BundleError(f"no {device} graph computes what PyTorch does; these networks cannot be exported")
+
+    def _candidates(self, device: Device) -> Iterator[Candidate]:
+        if device == "cuda":
+            yield Candidate("fp16", to_fp16(self._full))
+        else:
+            ranges = range_images(self._tuning)
+            if self._factorise and (factors := self._factors()):
+                light = copy.deepcopy(self._defence)
+                apply_factors(light, factors)
+                yield Candidate("int8", to_int8(trace(light, self._size), ranges), factors)
+            yield Candidate("int8", to_int8(self._full, ranges))
+        yield Candidate("fp32", self._full)
+
+    def _factors(self) -> dict[str, Tensor]:
+        """Factorise the members, on clean, degraded and attacked images. The sentinel's quirks must all stay."""
+        defence = self._defence
+        if defence.ensemble is None:
+            return {}
+        log.info("factorising the members")
+        clean = to_images(self._tuning).to(defence.device)
+        mirrored = clean.flip(3)
+        classes = defence.analyse_all(mirrored).logits.argmax(1)
+        attacked = craft(FGSM(Budget("l2", self._size / 32)), defence.answer_logits, mirrored, classes)
+        images = VIEWS[defence.view](stretch(torch.cat([clean, degrade(mirrored), attacked])))
+        members = [factorise(member, images) for member in defence.ensemble.members]
+        return factors_of(Defence(defence.sentinel, members, defence.ensemble.shares, defence.view))
+
+    def _compare(self, candidate: Candidate, content: bytes, device: Device) -> Comparison:
+        runner = offline_runner(content, device, self._size)
+        reading = read_all(runner, self._pixels, title=f"checking the {candidate.precision} graph")
+        finite = np.all([np.isfinite(output).reshape(len(output), -1).all(1) for output in reading], axis=0)
+        classes = np.where(finite, reading.probabilities.argmax(1), -1)
+        return Comparison(
+            precision=candidate.precision,
+            factorised=bool(candidate.factors),
+            images=len(classes),
+            accuracy=float((classes == self._truth).mean()),
+            pytorch_accuracy=float((self._pytorch == self._truth).mean()),
+            same_label=float((classes == self._pytorch).mean()),
+        )
+
+
+def _fault(comparison: Comparison) -> str | None:
+    if comparison.pytorch_accuracy - comparison.accuracy > MOST_ACCURACY_LOST + 1e-9:
+        return "loses more than one point"
+    if comparison.factorised and comparison.same_label < FACTORISED_SAME_LABEL:
+        return "changes too many labels"
+    return None

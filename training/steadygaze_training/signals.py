@@ -1,0 +1,57 @@
+"""The signals that the flag is computed from. Each is bounded, and each passes a gradient."""
+
+import torch
+from torch import Tensor
+
+from steadygaze.manifest import VIEW_NAMES
+
+SIGNALS = (
+    "shift",
+    "attenuation",
+    "sentinel_peak",
+    "sentinel_margin",
+    "answer_margin",
+    "answer_doubts_sentinel",
+    *(f"{view}_doubts_answer" for view in VIEW_NAMES),
+    *(f"{view}_{measure}" for view in VIEW_NAMES[1:] for measure in ("doubts_sentinel", "distance")),
+    "grain",
+    "colour_grain",
+)
+BOUND = 30.0
+
+
+def _margin(logits: Tensor) -> Tensor:
+    best = logits.topk(2).values
+    return best[:, 0] - best[:, 1]
+
+
+def _doubt(logits: Tensor, classes: Tensor) -> Tensor:
+    return -logits.log_softmax(1).gather(1, classes[:, None])[:, 0]
+
+
+def flag_signals(
+    *, answer: Tensor, sentinel: list[Tensor], grain: Tensor, shift: Tensor, attenuation: Tensor
+) -> Tensor:
+    """The signals, (N, len(SIGNALS)).
+
+    `answer` holds the deciding logits and `sentinel` the sentinel's for each view. `grain` is what smoothing
+    took out of the image: a camera's is nearly grey, and an attack's differs between the channels.
+    """
+    raw = sentinel[0]
+    label, sentinel_label = answer.argmax(1), raw.argmax(1)
+    signals = {
+        "shift": shift,
+        "attenuation": attenuation,
+        "sentinel_peak": raw.amax(1),
+        # A minimal attack stops just past the boundary, so small margins need the finest scale.
+        "sentinel_margin": (_margin(raw) + 0.1).log(),
+        "answer_margin": _margin(answer),
+        "answer_doubts_sentinel": _doubt(answer, sentinel_label),
+        "grain": (grain.abs().mean((1, 2, 3)) + 1e-3).log(),
+        "colour_grain": ((grain - grain.mean(1, keepdim=True)).abs().mean((1, 2, 3)) + 1e-3).log(),
+    }
+    for view, logits in zip(VIEW_NAMES, sentinel, strict=True):
+        signals[f"{view}_doubts_answer"] = _doubt(logits, label)
+        signals[f"{view}_doubts_sentinel"] = _doubt(logits, sentinel_label)
+        signals[f"{view}_distance"] = (logits.softmax(1) - raw.softmax(1)).abs().sum(1)
+    return torch.stack([signals[name] for name in SIGNALS], dim=1).clamp(-BOUND, BOUND)
