@@ -1,0 +1,58 @@
+groups:
+  - name: steadygaze
+    rules:
+      # Half as many again as the calibration expects, and four standard deviations more than chance gives.
+      - alert: SteadygazeFlagRateHigh
+        expr: >-
+          sum by (model) (increase(steadygaze_flags_total[15m]))
+          > 1.5 * sum by (model) (increase(steadygaze_predictions_total[15m])) * scalar(max(steadygaze_false_alarm_rate))
+          + 4 * sqrt(sum by (model) (increase(steadygaze_predictions_total[15m])) * scalar(max(steadygaze_false_alarm_rate)))
+          + 2
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model }} flags more images than its calibration allows: an attack, or new traffic to calibrate on."
+
+      - alert: SteadygazeErrors
+        expr: >-
+          (sum(rate(steadygaze_requests_total{route=~"/v1/.*", status=~"5.."}[5m])) - sum(rate(steadygaze_shed_total[5m])))
+          / sum(rate(steadygaze_requests_total{route=~"/v1/.*"}[5m])) > 0.01
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: More than 1% of requests fail in the service. Its log has the cause.
+
+      - alert: SteadygazeSlow
+        expr: >-
+          histogram_quantile(0.95, sum by (le) (rate(steadygaze_request_seconds_bucket{route="/v1/classify"}[5m]))) > 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: One classification in twenty takes over a second. See which stage is slow.
+
+      - alert: SteadygazeShedding
+        expr: >-
+          sum(rate(steadygaze_shed_total[5m])) / sum(rate(steadygaze_requests_total{route=~"/v1/.*"}[5m])) > 0.01
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: More than 1% of requests are refused for lack of room. Add processors or replicas.
+
+      - alert: SteadygazeDown
+        expr: up{job="steadygaze"} == 0 or steadygaze_engines_failed > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} does not answer, or one of its engines has failed."
+
+      - alert: SteadygazeReloadFailed
+        expr: sum by (model) (increase(steadygaze_reloads_total{outcome="failed"}[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model }} could not be loaded again. The log says why."
