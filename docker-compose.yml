@@ -16,11 +16,13 @@ services:
     image: steadygaze:cpu
     pull_policy: build
     ports: ["127.0.0.1:8000:8000"]
-    # Any STEADYGAZE_* setting can go in .env, beside this file.
+    # Any STEADYGAZE_* setting but the three below can go in .env, beside this file.
     env_file:
       - path: .env
         required: false
     environment:
+      STEADYGAZE_HOST: 0.0.0.0
+      STEADYGAZE_PORT: "8000"
       STEADYGAZE_METRICS_PORT: "9464"
     read_only: true
     volumes:

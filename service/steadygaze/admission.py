@@ -1,7 +1,8 @@
 """Bounds on what a worker holds at once. What does not fit is refused at once, and never queued."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from steadygaze.errors import OverloadedError
 from steadygaze.metrics import Metrics
@@ -36,30 +37,47 @@ class Admission:
         self._spooled -= size
 
     @contextmanager
-    def place(self, images: int, body_size: int) -> Iterator[None]:
-        """Hold places in the queue for a request whose body has arrived."""
+    def place(self, images: int, body_size: int) -> Iterator[Callable[[], None]]:
+        """Hold places in the queue for a request whose body has arrived.
+
+        Call what this gives if an image turns out to be large, as one in a small file can.
+        """
         large = images if body_size > LARGE_BODY else 0
         self._check_queue(large=bool(large))
         self._move(images, large)
+
+        def count_as_large() -> None:
+            nonlocal large
+            if not large:
+                self._check_large()
+                large = images
+                self._move(0, large)
+
         try:
-            yield
+            yield count_as_large
         finally:
             self._move(-images, -large)
 
     def _check_queue(self, *, large: bool) -> None:
-        # Large bodies are slow to decode. They get half of the queue, so that small ones always find room.
-        if self._images >= self._limit or (large and 2 * self._large >= self._limit):
-            self._shed("the queue is full")
+        if self._images >= self._limit:
+            self.shed("the queue is full")
+        if large:
+            self._check_large()
+
+    def _check_large(self) -> None:
+        # Large images are slow to decode. They get half of the queue, so that small ones always find room.
+        if 2 * self._large >= self._limit:
+            self.shed("the queue for large images is full")
 
     def _check_spool(self, size: int) -> None:
         if self._spooled + size > self._spool_limit:
-            self._shed("too many large uploads are in progress")
+            self.shed("too many large uploads are in progress")
 
     def _move(self, images: int, large: int) -> None:
         self._images += images
         self._large += large
         self._metrics.queue_depth.set(self._images)
 
-    def _shed(self, cause: str) -> None:
+    def shed(self, cause: str) -> NoReturn:
         self._metrics.shed.inc()
         raise OverloadedError(f"{cause}; try again after the time in Retry-After")

@@ -40,6 +40,10 @@ class Bundle:
         """Open a folder, or the shipped bundle if `source` is the string `cifar10`."""
         named = Path(str(files("steadygaze_models") / SHIPPED)) if source == SHIPPED else Path(source)
         path = named.resolve()
+        if source == SHIPPED and Path(SHIPPED, MANIFEST_FILE).exists() and Path(SHIPPED).resolve() != path:
+            raise BundleError(
+                f"{SHIPPED} is both the shipped bundle and one in this folder; write ./{SHIPPED} for yours"
+            )
         if not (path / MANIFEST_FILE).is_file():
             raise BundleError(f"{source} is not a bundle: give a folder with a {MANIFEST_FILE}, or {SHIPPED}")
         try:

@@ -53,16 +53,22 @@ class Catalogue:
     async def maintain(self) -> None:
         """Forever: load replaced bundles when asked to, and rebuild engines that have failed."""
         while True:
-            self._metrics.engines_failed.set(len(self.failed))
             try:
                 await asyncio.wait_for(self._reload_wanted.wait(), REPAIR_INTERVAL)
                 names = list(self._models)
             except TimeoutError:
                 names = self.failed
             self._reload_wanted.clear()
+            self._give_up_on_failed()
             for name, source in zip(list(self._models), self._settings.bundles, strict=True):
                 if name in names:
                     await self._reload(name, source)
+                    self._give_up_on_failed()
+
+    def _give_up_on_failed(self) -> None:
+        self._metrics.engines_failed.set(len(self.failed))
+        for name in self.failed:
+            self._models[name].engine.abandon()
 
     async def _reload(self, name: str, source: str) -> None:
         old = self._models[name]

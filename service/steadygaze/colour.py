@@ -15,6 +15,8 @@ WIDE_PRIMARIES = {
     12: ((0.51512, 0.24120, -0.00105), (0.29198, 0.69225, 0.04189), (0.15710, 0.06657, 0.78407)),
     9: ((0.67348, 0.27904, -0.00193), (0.16566, 0.67534, 0.02998), (0.12505, 0.04561, 0.79684)),
 }
+LARGEST_CACHED_PROFILE = 2**20
+WHITE_IS_ZERO = 0
 HDR_CURVES = {16: "PQ", 18: "HLG"}
 
 
@@ -36,15 +38,17 @@ def flatten(image: Image.Image) -> Image.Image:
 def _narrow(image: Image.Image) -> Image.Image:
     """Scale deep greyscale to 8 bits, which Pillow's `convert` would clip instead."""
     levels = np.asarray(image)
+    tags = image.getexif() if image.format == "TIFF" else Image.Exif()
     if image.mode == "F":
         levels = np.nan_to_num(levels)
         white = next((top for top in (1, 255) if levels.max() < 2 * top), 65535)
     else:
-        tags = image.getexif() if image.format == "TIFF" else {}
         white = 2 ** int(np.max(tags.get(ExifTags.Base.BitsPerSample, 16))) - 1
         if white > 65535 >= levels.max():
             white = 65535
     grey = np.multiply(levels, 255 / white, dtype=np.float32)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
+        np.subtract(255, grey, out=grey)
     if "transparency" in image.info:
         grey[levels == image.info["transparency"]] = 255
     return Image.fromarray(grey.clip(0, 255, out=grey).round(out=grey).astype(np.uint8))
@@ -67,7 +71,11 @@ def profile_for_codes(start: bytes) -> bytes | None:
 
 def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     """Convert a flattened image. A profile that is broken or of another colour space is ignored."""
-    transform = _transform(profile, image.mode) if isinstance(profile, bytes) else None
+    transform = None
+    if isinstance(profile, bytes):
+        transform = (_transform if len(profile) <= LARGEST_CACHED_PROFILE else _transform.__wrapped__)(
+            profile, image.mode
+        )
     if transform is not None:
         return transform.apply(image)
     return image if image.mode == "RGB" else image.convert("RGB")

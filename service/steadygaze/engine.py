@@ -45,6 +45,7 @@ class Engine:
     ) -> None:
         self._name, self._check, self._metrics, self._patience = name, check, metrics, patience
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._awaited: set[asyncio.Future[Reading]] = set()
         self._busy_since: dict[int, float] = {}
         self._broken, self._threads = False, threads
         opened: Future[int] = Future()
@@ -63,7 +64,17 @@ class Engine:
             raise self._failure()
         job = Job(pixels, asyncio.get_running_loop().create_future())
         self._jobs.put(job)
-        return await job.result
+        self._awaited.add(job.result)
+        try:
+            return await job.result
+        finally:
+            self._awaited.discard(job.result)
+
+    def abandon(self) -> None:
+        """Fail every image in progress, which a hung batch would keep waiting for ever."""
+        for result in self._awaited:
+            if not result.done():
+                result.set_exception(self._failure())
 
     def close(self) -> None:
         """Let the threads end, after the images that are waiting."""
@@ -97,7 +108,7 @@ class Engine:
                 if job is None:
                     self._jobs.put(None)
                     return batch or None
-                if not job.result.cancelled():
+                if not job.result.done():
                     batch.append(job)
         return batch
 
@@ -119,7 +130,7 @@ class Engine:
     def _deliver(self, batch: list[Job], reading: Reading | None, start: float) -> None:
         for index, job in enumerate(batch):
             self._metrics.stage_seconds("queue").observe(start - job.queued)
-            if job.result.cancelled():
+            if job.result.done():
                 continue
             if reading is None:
                 job.result.set_exception(self._failure())

@@ -31,6 +31,9 @@ def configure_logs(level: str) -> None:
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("steadygaze").setLevel(level.upper())
+    # Finding the caller and the thread's name takes time on every request, and neither is written.
+    logging._srcfile = None
+    logging.logThreads = logging.logMultiprocessing = False
     logging.captureWarnings(True)
     # Its warnings quote the bytes of malformed uploads.
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)

@@ -28,7 +28,7 @@ def fitted_size(picture: Picture, side: int) -> tuple[int, int]:
 def overlay(picture: Picture, heatmap: Floats, side: int) -> Image.Image:
     """The whole upright upload, with the map on the region that the model saw and the rest greyed."""
     # A tiny upload is painted small and enlarged once, which is quicker and looks the same.
-    canvas = picture.preview.resize(fitted_size(picture, min(side, max(64, *picture.size))), Image.Resampling.BILINEAR)
+    canvas = picture.preview.resize(fitted_size(picture, min(side, max(32, *picture.size))), Image.Resampling.BILINEAR)
     left, top, width, height = picture.region
     across, down = canvas.width / picture.size[0], canvas.height / picture.size[1]
     corner = (int(left * across), int(top * down))
@@ -36,7 +36,7 @@ def overlay(picture: Picture, heatmap: Floats, side: int) -> Image.Image:
     heat = Image.fromarray((heatmap * 255).round().astype(np.uint8)).resize(extent, Image.Resampling.BICUBIC)
     heat.putpalette(PALETTE)
     paint = Image.new("RGB", canvas.size, UNSEEN)
-    paint.paste(heat.convert("RGB"), corner)
+    paint.paste(heat, corner)
     return Image.blend(canvas, paint, OPACITY).resize(fitted_size(picture, side), Image.Resampling.BILINEAR)
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 from steadygaze.comparison import comparison
 from steadygaze.errors import ForbiddenError
@@ -26,6 +26,7 @@ from steadygaze.schemas import (
     Withheld,
 )
 from steadygaze.settings import Settings
+from steadygaze.uploads import Upload
 
 # Up to here, handing the work to a thread would cost more than the work.
 TINY_PIXELS, TINY_BYTES = 64 * 64, 2**13
@@ -54,8 +55,8 @@ class Pipeline:
         self._heavy = ThreadPoolExecutor(min(4, max(1, threads // 2)), "heavy")
         metrics.false_alarm_rate.set(settings.false_alarm_rate)
 
-    async def classify(self, file: BinaryIO, model: ServedModel, options: ClassifyOptions) -> Answer:
-        finding = await self._examine(file, model, options)
+    async def classify(self, upload: Upload, model: ServedModel, options: ClassifyOptions) -> Answer:
+        finding = await self._examine(upload, model, options)
         judge = model.judge
         if self._settings.reveal == "label":
             best = judge.prediction(finding.reading.probabilities)
@@ -72,9 +73,9 @@ class Pipeline:
         if self._settings.reveal == "label":
             raise ForbiddenError("this service gives labels only; use /v1/classify")
 
-    async def heatmap(self, file: BinaryIO, model: ServedModel, options: HeatmapOptions) -> bytes:
+    async def heatmap(self, upload: Upload, model: ServedModel, options: HeatmapOptions) -> bytes:
         """A JPEG to look at."""
-        finding = await self._examine(file, model, options)
+        finding = await self._examine(upload, model, options)
         if finding.withheld:
             raise ForbiddenError("the image was flagged, so its label and maps are withheld")
 
@@ -87,36 +88,35 @@ class Pipeline:
 
         return await self._render(draw)
 
-    async def _examine(self, file: BinaryIO, model: ServedModel, options: ImageOptions) -> Finding:
+    async def _examine(self, upload: Upload, model: ServedModel, options: ImageOptions) -> Finding:
         with self._metrics.timing("decode"):
-            picture = await self._decode(file, model)
+            picture = await self._decode(upload, model)
         judge, own_rate = model.judge, options.false_alarm_rate
         if own_rate is not None:
             judge.check_rate(own_rate, picture.arrival)
         reading = await model.engine.read(picture.pixels)
         flag = judge.flag(reading, picture.arrival, self._settings.false_alarm_rate)
-        self._record(model, reading, flag)
         withheld = flag.flagged and self._settings.on_flag == "withhold"
+        self._record(model, reading, flag, withheld=withheld)
         if own_rate is not None and not withheld:
             flag = judge.flag(reading, picture.arrival, own_rate)
         return Finding(picture, reading, flag, withheld)
 
-    async def _decode(self, file: BinaryIO, model: ServedModel) -> Picture:
+    async def _decode(self, upload: Upload, model: ServedModel) -> Picture:
         """Decode in the quickest lane that the file fits: on the spot, among the light, or among the heavy."""
 
         def if_within(most_bytes: float, most_pixels: float) -> Picture | None:
-            if file.seek(0, os.SEEK_END) > most_bytes:
+            if upload.file.seek(0, os.SEEK_END) > most_bytes:
                 return None
             # Some decoders read a whole file to open it, so a header is not kept while its image waits.
-            header = Header(file, model.info.input, max_pixels=self._settings.max_pixels)
+            header = Header(upload.file, model.info.input, max_pixels=self._settings.max_pixels)
             return header.decode() if header.cost <= most_pixels else None
 
         run = asyncio.get_running_loop().run_in_executor
-        picture = (
-            if_within(TINY_BYTES, TINY_PIXELS)
-            or await run(self._light, if_within, LIGHT_BYTES, LIGHT_PIXELS)
-            or await run(self._heavy, if_within, math.inf, math.inf)
-        )
+        picture = if_within(TINY_BYTES, TINY_PIXELS) or await run(self._light, if_within, LIGHT_BYTES, LIGHT_PIXELS)
+        if picture is None:
+            upload.count_as_large()
+            picture = await run(self._heavy, if_within, math.inf, math.inf)
         assert picture is not None
         return picture
 
@@ -124,9 +124,10 @@ class Pipeline:
         with self._metrics.timing("render"):
             return work() if tiny else await asyncio.get_running_loop().run_in_executor(self._light, work)
 
-    def _record(self, model: ServedModel, reading: Reading, flag: Flag) -> None:
+    def _record(self, model: ServedModel, reading: Reading, flag: Flag, *, withheld: bool) -> None:
         name, label = model.info.model, model.info.labels[reading.probabilities.argmax()]
-        self._metrics.predictions(name, label).inc()
+        # A caller who can read the metrics must not find a withheld label there.
+        self._metrics.predictions(name, "(withheld)" if withheld else label).inc()
         if flag.flagged:
             self._metrics.flags(name, flag.kind).inc()
             fields = {"model": name, "label": label, "kind": flag.kind, "p_value": flag.p_value}

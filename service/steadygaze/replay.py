@@ -10,7 +10,7 @@ from PIL import Image
 from steadygaze.bundle import Bundle
 from steadygaze.errors import BundleError
 from steadygaze.manifest import REPLAY_FILE, Device
-from steadygaze.runtime import Runner
+from steadygaze.runtime import PADDED_SIZES, Runner
 
 # The maps and the score follow the likeliest class, so they jump at a tie. The probabilities do not.
 COMPARED = ("probabilities", "view_probabilities")
@@ -32,20 +32,24 @@ def record_replay(folder: Path, runners: Mapping[Device, Runner], size: int) -> 
 
 class Replay:
     def __init__(self, bundle: Bundle, device: Device) -> None:
-        self._bundle, self._device = bundle, device
+        self._path, self._device, manifest = bundle.path, device, bundle.manifest
         with np.load(BytesIO(bundle.read(REPLAY_FILE))) as stored:
-            self._stored = dict(stored)
+            self._pixels = stored["pixels"]
+            self._expected = {name: stored[f"{device}_{name}"] for name in COMPARED}
+        if self._expected["probabilities"].shape[1] != len(manifest.labels):
+            raise BundleError(f"the bundle {self._path} has not one label for each class; export it again")
+        if self._pixels.shape[1] != manifest.input.size:
+            raise BundleError(f"the bundle {self._path} names another input size than its graph's; export it again")
 
     def check(self, runner: Runner) -> None:
-        for index, image in enumerate(self._stored["pixels"]):
-            reading = runner(image[None]).row(0)
-            for name in COMPARED:
-                found, expected = getattr(reading, name), self._stored[f"{self._device}_{name}"][index]
-                if found.shape != (*expected.shape[:-1], len(self._bundle.manifest.labels)):
-                    raise BundleError(f"the bundle {self._bundle.path} has not one label for each class")
-                gap = np.abs(found - expected).max()
+        """Replay in each padded batch size, because on a GPU each has a session of its own."""
+        for size in (size for size in PADDED_SIZES if size <= runner.max_batch):
+            chosen = np.arange(size) % len(self._pixels)
+            reading = runner(self._pixels[chosen])
+            for name, expected in self._expected.items():
+                gap = np.abs(getattr(reading, name) - expected[chosen]).max()
                 if not gap <= TOLERANCE:
                     raise BundleError(
-                        f"on this {self._device} the bundle {self._bundle.path} answers its stored input "
+                        f"on this {self._device} the bundle {self._path} answers its stored input "
                         f"differently (by {gap:.2f}); export it again on this kind of machine"
                     )

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from functools import lru_cache
 from types import UnionType
-from typing import Annotated, Any, BinaryIO, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.routing import APIRoute
@@ -14,11 +14,11 @@ from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
 from steadygaze.catalogue import Catalogue
-from steadygaze.errors import SteadygazeError
+from steadygaze.errors import SteadygazeError, UnavailableError
 from steadygaze.pipeline import Pipeline
 from steadygaze.problems import bad_parameters, documented, problem
 from steadygaze.schemas import Answer, Batch, ClassifyOptions, Failure, HeatmapOptions
-from steadygaze.uploads import BATCH_WINDOW, Receiver
+from steadygaze.uploads import BATCH_WINDOW, Receiver, Upload
 
 FILE = {"type": "string", "format": "binary"}
 PROBLEMS = {
@@ -109,25 +109,37 @@ def add_image_routes(router: APIRouter, catalogue: Catalogue, receiver: Receiver
     async def classify(request: Request, options: Annotated[ClassifyOptions, Query()]) -> Response:
         """Classify one image, sent as the multipart field `file` or as the raw body."""
         model = catalogue.get(options.model)
-        async with receiver.images(request) as (file,), _while_connected(request):
-            return _json(await pipeline.classify(file, model, options))
+        async with receiver.images(request) as (upload,), _while_connected(request):
+            return _json(await pipeline.classify(upload, model, options))
 
     @post("/v1/classify/batch", Batch, MANY_IMAGES)
     async def classify_batch(request: Request, options: Annotated[ClassifyOptions, Query()]) -> Response:
         """Classify each of the multipart `files`. A bad file fails alone."""
         model = catalogue.get(options.model)
+        if options.false_alarm_rate is not None:
+            # A rate too low for any file is the request's fault, not each file's.
+            counts = model.info.calibration_images
+            model.judge.check_rate(options.false_alarm_rate, max(counts, key=counts.__getitem__))
         # Only a few files are under way at once, so that a lone request never waits for a whole batch.
         window = asyncio.Semaphore(max(BATCH_WINDOW, model.engine.width))
 
-        async def classify_one(file: BinaryIO) -> Answer | Failure:
+        async def classify_one(upload: Upload) -> Answer | Failure:
             try:
                 async with window:
-                    return await pipeline.classify(file, model, options)
+                    return await pipeline.classify(upload, model, options)
+            except UnavailableError:
+                # That is no fault of the file's, so the request as a whole is told to come back.
+                raise
             except SteadygazeError as error:
                 return Failure(error=problem(error.status, str(error)))
 
-        async with receiver.images(request, batch=True) as files, _while_connected(request):
-            return _json(Batch(results=await asyncio.gather(*map(classify_one, files))))
+        async with receiver.images(request, batch=True) as uploads, _while_connected(request):
+            tasks = [asyncio.create_task(classify_one(upload)) for upload in uploads]
+            try:
+                return _json(Batch(results=await asyncio.gather(*tasks)))
+            finally:
+                for task in tasks:
+                    task.cancel()
 
     @post(
         "/v1/heatmap",
@@ -141,5 +153,5 @@ def add_image_routes(router: APIRouter, catalogue: Catalogue, receiver: Receiver
         """Draw the Grad-CAM map on the upload."""
         pipeline.check_maps_allowed()
         model = catalogue.get(options.model)
-        async with receiver.images(request) as (file,), _while_connected(request):
-            return Response(await pipeline.heatmap(file, model, options), media_type="image/jpeg")
+        async with receiver.images(request) as (upload,), _while_connected(request):
+            return Response(await pipeline.heatmap(upload, model, options), media_type="image/jpeg")

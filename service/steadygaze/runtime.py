@@ -1,10 +1,11 @@
 """The one wrapper around ONNX Runtime: run a bundle's graph on a batch of pixels."""
 
 import logging
+import re
 import sys
 import threading
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from ctypes import CDLL
 from functools import cache
 from io import StringIO
@@ -34,6 +35,7 @@ WIDEST = 4
 QUIET_SECONDS = 0.5
 
 Floats = NDArray[np.float32]
+_DEVICE_LOCK = threading.RLock()
 log = logging.getLogger(__name__)
 
 
@@ -106,15 +108,23 @@ class CpuRunner:
             self._running.discard(threading.get_ident())
 
 
+@contextmanager
+def _device_turn() -> Iterator[None]:
+    """A capture fails if any other thread calls CUDA meanwhile, as another model's would during a reload."""
+    if not _DEVICE_LOCK.acquire(timeout=60):
+        raise DeviceError("an earlier call to the GPU has hung")
+    try:
+        yield
+    finally:
+        _DEVICE_LOCK.release()
+
+
 class BoundRunner:
     """Exactly `max_batch` images, through buffers that never move. On a GPU it replays a CUDA graph."""
 
-    # A capture fails if any other thread calls CUDA meanwhile, as another model's would during a reload.
-    _turn = threading.Lock()
-
     def __init__(self, graph: bytes, device: Device, batch: int) -> None:
         self.max_batch = batch
-        with self._turn:
+        with _device_turn():
             self._session = _session(graph, device, batch=batch)
             shape = [batch, *self._session.get_inputs()[0].shape[1:]]
             self._binding = self._session.io_binding()
@@ -130,10 +140,15 @@ class BoundRunner:
             self(np.zeros(shape, np.uint8))
 
     def __call__(self, pixels: Pixels) -> Reading:
-        with self._turn:
+        with _device_turn():
             self._input.update_inplace(np.ascontiguousarray(pixels))
             self._session.run_with_iobinding(self._binding)
             return Reading(*(output.numpy().copy() for output in self._outputs))
+
+    def __del__(self) -> None:
+        # Freeing the session and its buffers calls CUDA too.
+        with suppress(DeviceError), _device_turn():
+            vars(self).clear()
 
 
 class PaddedRunner:
@@ -176,4 +191,6 @@ def open_runner(graph: bytes, device: Device, input_size: int, *, threads: int =
         _prepare_cuda()
         return PaddedRunner(graph, device, input_size)
     except Exception as error:
-        raise DeviceError(f"CUDA does not work: {error}") from error
+        # The runtime buries the driver's own words among C++ signatures.
+        cause = re.search(r"\w+ failure \d+: [^;]*[^;\s]", str(error))
+        raise DeviceError(f"CUDA does not work: {cause[0] if cause else error}") from error

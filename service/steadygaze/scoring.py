@@ -1,5 +1,6 @@
 """Run a graph over many images at once, away from the service: for calibration and for comparisons."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 from tqdm import tqdm
@@ -10,12 +11,15 @@ from steadygaze.images import Pixels
 from steadygaze.manifest import Device
 from steadygaze.runtime import CpuRunner, Reading, Runner, join, open_runner
 
+log = logging.getLogger(__name__)
+
 
 def offline_runner(graph: bytes, device: Device, input_size: int) -> Runner:
     """A runner on `device` if there is one. The CPU can run the GPU's graph too, with finer rounding."""
     try:
         return open_runner(graph, device, input_size)
-    except DeviceError:
+    except DeviceError as error:
+        log.info("running the GPU's graph on the CPU, because %s", error)
         return CpuRunner(graph)
 
 

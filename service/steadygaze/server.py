@@ -26,12 +26,18 @@ def serve(settings: Settings) -> None:
     if hasattr(signal, "SIGHUP"):
         # Until a worker is ready for it, this signal would kill it. New processes inherit an ignored one.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    if sys.platform == "linux":
+        import resource
+
+        # Each large upload holds an open file, and the usual soft limit is lower than the spool's.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _listen(settings.host, settings.port) as listener:
         if settings.workers == 1:
             from steadygaze.worker import Worker
 
             metrics = Metrics()
-            Worker(settings, metrics, lambda: _announce(settings, listener, metrics.registry)).run([listener])
+            Worker(settings, metrics, lambda _: _announce(settings, listener, metrics.registry)).run([listener])
             return
         with TemporaryDirectory(prefix="steadygaze-metrics-") as folder:
             os.environ[SHARED_FOLDER] = folder

@@ -20,7 +20,7 @@ Commas = BeforeValidator(_split_commas)
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="STEADYGAZE_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(env_prefix="STEADYGAZE_", frozen=True)
 
     bundles: Annotated[list[str], NoDecode, Commas] = Field([SHIPPED], min_length=1)
     host: str = Field("127.0.0.1", description="the address to listen on")

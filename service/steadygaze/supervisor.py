@@ -14,6 +14,7 @@ from multiprocessing.process import BaseProcess
 
 from steadygaze.errors import SteadygazeError
 from steadygaze.logs import configure_logs
+from steadygaze.manifest import DEVICES
 from steadygaze.metrics import Metrics, forget_worker, write_as_worker
 from steadygaze.settings import Settings
 
@@ -23,13 +24,13 @@ log = logging.getLogger(__name__)
 
 
 def _work(settings: Settings, listener: socket.socket, slot: int, supervisor: "Connection[str, None]") -> None:
-    """A worker's life. It reports an empty string once it is ready, or else why it cannot start."""
+    """A worker's life. It reports its device once it is ready, or else why it cannot start."""
     from steadygaze.worker import Worker
 
     configure_logs(settings.log_level)
     write_as_worker(slot)
     try:
-        worker = Worker(settings, Metrics(), lambda: supervisor.send(""))
+        worker = Worker(settings, Metrics(), supervisor.send)
     except SteadygazeError as error:
         supervisor.send(str(error))
         sys.exit(1)
@@ -54,7 +55,9 @@ class Supervisor:
 
     def run(self, on_ready: Callable[[], None]) -> None:
         try:
-            self._start(list(range(self._settings.workers)))
+            # The first worker settles what `auto` means, for the others and for any that replace them.
+            self._start([0])
+            self._start(list(range(1, self._settings.workers)))
             for name in ("SIGTERM", "SIGINT", "SIGHUP"):
                 if hasattr(signal, name):
                     signal.signal(getattr(signal, name), lambda number, _: self._signals.append(number))
@@ -77,11 +80,12 @@ class Supervisor:
             self._workers[slot] = (process, ours)
         for slot in slots:
             try:
-                failure = self._workers[slot][1].recv()
+                report = self._workers[slot][1].recv()
             except (EOFError, ConnectionError):
-                failure = "a worker died while it was starting"
-            if failure:
-                raise SteadygazeError(failure)
+                report = "a worker died while it was starting"
+            if report not in DEVICES:
+                raise SteadygazeError(report)
+            self._settings = self._settings.model_copy(update={"device": report})
 
     def _supervise(self) -> None:
         retry_at = 0.0
@@ -100,7 +104,11 @@ class Supervisor:
                 log.error("replacing workers that died", extra={"fields": {"workers": dead}})
                 try:
                     self._start(dead)
+                    # A bundle may have changed on disk, and all workers must serve the same one.
+                    self._signals += [signal.SIGHUP] if hasattr(signal, "SIGHUP") else []
                 except SteadygazeError as error:
+                    if len(dead) == len(self._workers):
+                        raise
                     # The others still hold the bundle that was there before, so they serve on.
                     log.error("a worker cannot start", extra={"fields": {"reason": str(error)}})
                     retry_at = time.monotonic() + RETRY_SECONDS

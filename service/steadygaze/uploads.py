@@ -1,10 +1,11 @@
 """Receive a request's images, within the limits on size and time."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from io import BytesIO
 from tempfile import SpooledTemporaryFile
-from typing import BinaryIO, cast
+from typing import BinaryIO, NamedTuple, cast
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -17,6 +18,12 @@ from steadygaze.settings import MEBIBYTE, Settings
 
 BATCH_WINDOW = 8
 """The places in the queue that one batch takes, however many files it has."""
+
+
+class Upload(NamedTuple):
+    file: BinaryIO
+    count_as_large: Callable[[], None]
+    """Tells the queue that the image is a large one, and raises if there is no room for that."""
 
 
 class Parser(MultiPartParser):
@@ -33,9 +40,9 @@ class Body:
     def __init__(self, request: Request, limit_mib: int, admission: Admission) -> None:
         self._request, self._limit_mib, self._admission = request, limit_mib, admission
         self.size = self._spooled = 0
-        announced = int(request.headers.get("content-length", 0))
-        self._check(announced)
-        admission.check(announced)
+        self.announced = int(request.headers.get("content-length", 0))
+        self._check(self.announced)
+        admission.check(self.announced)
 
     async def chunks(self) -> AsyncGenerator[bytes, None]:
         async for chunk in self._request.stream():
@@ -62,7 +69,7 @@ class Receiver:
         self._admission = Admission(settings, metrics)
 
     @asynccontextmanager
-    async def images(self, request: Request, *, batch: bool = False) -> AsyncIterator[list[BinaryIO]]:
+    async def images(self, request: Request, *, batch: bool = False) -> AsyncIterator[list[Upload]]:
         """The field `files` of a batch; else the field `file`, or the raw body. They hold places in the queue."""
         multipart = request.headers.get("content-type", "").lower().startswith("multipart/form-data")
         if batch and not multipart:
@@ -77,8 +84,10 @@ class Receiver:
             except TimeoutError as error:
                 seconds = self._settings.body_timeout
                 raise SlowBodyError(f"the body did not arrive within {seconds:g} s; send less, or faster") from error
-            with self._admission.place(min(len(files), BATCH_WINDOW), body.size):
-                yield files
+            except OSError as error:
+                self._admission.shed(f"there is no room to hold the upload ({error.strerror})")
+            with self._admission.place(min(len(files), BATCH_WINDOW), body.size) as count_as_large:
+                yield [Upload(file, count_as_large) for file in files]
 
     async def _form(self, request: Request, body: Body, stack: AsyncExitStack, batch: bool) -> list[BinaryIO]:
         field, most = ("files" if batch else "file"), self._settings.max_files
@@ -102,6 +111,8 @@ class Receiver:
 
 
 async def _raw(body: Body, stack: AsyncExitStack) -> list[BinaryIO]:
+    if 0 < body.announced <= LARGE_BODY:
+        return [BytesIO(b"".join([chunk async for chunk in body.chunks()]))]
     upload = UploadFile(cast(BinaryIO, stack.enter_context(SpooledTemporaryFile(LARGE_BODY))))  # noqa: SIM115
     async for chunk in body.chunks():
         await upload.write(chunk)

@@ -10,6 +10,7 @@ import uvicorn
 
 from steadygaze.app import create_app
 from steadygaze.catalogue import Catalogue
+from steadygaze.manifest import Device
 from steadygaze.metrics import Metrics
 from steadygaze.settings import Settings
 
@@ -18,7 +19,7 @@ KEEP_ALIVE_SECONDS = 75
 
 
 class Worker(uvicorn.Server):
-    def __init__(self, settings: Settings, metrics: Metrics, on_ready: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics, on_ready: Callable[[Device], None]) -> None:
         self._catalogue, self._on_ready = Catalogue(settings, metrics), on_ready
         config = uvicorn.Config(
             create_app(self._catalogue, settings, metrics),
@@ -39,4 +40,4 @@ class Worker(uvicorn.Server):
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._catalogue.request_reload)
         # What is loaded by now stays for good, so the collector need not pause to look through it.
         gc.freeze()
-        self._on_ready()
+        self._on_ready(self._catalogue.get(None).info.device)

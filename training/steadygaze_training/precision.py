@@ -50,6 +50,25 @@ def _norms_as_convolutions(source: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def _pad_colour_channels(model: onnx.ModelProto) -> None:
+    """Give each stem's input a fourth channel, of zeros. The fast int8 kernel takes channels four at a time."""
+    graph = model.graph
+    weights = {weight.name: weight for weight in graph.initializer}
+    stems = [node for node in _backbone_nodes(model) if node.op_type == "Conv" and weights[node.input[1]].dims[1] == 3]
+    graph.initializer.append(numpy_helper.from_array(np.array([0, 0, 0, 0, 0, 1, 0, 0]), "fourth_channel"))
+    padded: set[str] = set()
+    for node in stems:
+        kernel, name = weights[node.input[1]], f"{node.input[0]}_padded"
+        # Networks with equal stems share one kernel, which an earlier one may have widened.
+        widened = np.pad(numpy_helper.to_array(kernel), ((0, 0), (0, 4 - kernel.dims[1]), (0, 0), (0, 0)))
+        kernel.CopyFrom(numpy_helper.from_array(widened, kernel.name))
+        if name not in padded:
+            padded.add(name)
+            pad = helper.make_node("Pad", [node.input[0], "fourth_channel"], [name], name)
+            graph.node.insert(list(graph.node).index(node), pad)
+        node.input[0] = name
+
+
 class _Feed:
     def __init__(self, pixels: Pixels) -> None:
         self._batches: Iterator[dict[str, Pixels]] = ({INPUT: image[None]} for image in pixels)
@@ -61,6 +80,7 @@ class _Feed:
 def to_int8(source: onnx.ModelProto, pixels: Pixels) -> onnx.ModelProto:
     """Quantise, with the activation ranges that `pixels` bring about."""
     model = _norms_as_convolutions(source)
+    _pad_colour_channels(model)
     # The quantiser logs advice to preprocess the graph, which the exporter has already done.
     logging.disable(logging.WARNING)
     try:

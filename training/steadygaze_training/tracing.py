@@ -11,7 +11,7 @@ import torch
 from steadygaze.runtime import BATCH_AXIS, INPUT, Reading
 from steadygaze_training.defence import Defence
 
-# The newest opset in which ONNX Runtime's CUDA provider has long had a kernel for every operator here.
+# ONNX Runtime's CUDA kernels lag behind new opsets, and one node on the CPU rules CUDA graphs out.
 OPSET = 18
 BACKBONE_PREFIX = "backbone_"
 

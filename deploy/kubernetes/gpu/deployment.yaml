@@ -3,6 +3,11 @@ kind: Deployment
 metadata:
   name: steadygaze
 spec:
+  # A rollout frees a GPU before it needs one, so with one replica it has a gap.
+  strategy:
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
   template:
     spec:
       tolerations:
