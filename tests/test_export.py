@@ -1,0 +1,162 @@
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import numpy_helper
+
+from pictures import ROOT, saved
+from serving import one_line, serving, steadygaze
+from steadygaze.bundle import Bundle
+from steadygaze.errors import BundleError, DataError
+from steadygaze.images import fingerprint
+from steadygaze.runtime import CpuRunner, Reading
+from steadygaze_training import graphs
+from steadygaze_training.checkpoint import Checkpoint
+from steadygaze_training.defence import Defence, to_images
+from steadygaze_training.export import ExportPlan, export
+from steadygaze_training.precision import to_int8
+from steadygaze_training.squeezers import VIEWS, stretch
+from steadygaze_training.tracing import trace
+from tiny import LABELS, stripes, write_checkpoints, write_classes
+
+
+@pytest.fixture(scope="module")
+def workshop(tmp_path_factory):
+    folder = write_checkpoints(tmp_path_factory.mktemp("workshop"))
+    write_classes(folder / "data", 450, seed=0)
+    (folder / "data" / LABELS[0] / "broken.png").write_bytes(b"not a picture")
+    (folder / "data" / LABELS[0] / "Thumbs.db").write_bytes(b"stray")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exported(workshop):
+    members = [workshop / "fpas.safetensors", workshop / "anl.safetensors"]
+    result = steadygaze(
+        *("export", "--sentinel", workshop / "sentinel.safetensors", "--members", *members, "--votes", 3, 1),
+        *("--view", "smoothed", "--data", workshop / "data", "--out", workshop / "toy"),
+    )
+    assert result.returncode == 0, result.stderr
+    assert "broken.png" in result.stderr
+    return Bundle.open(workshop / "toy")
+
+
+def plan(workshop, **changes):
+    sentinel = Checkpoint.load(workshop / "sentinel.safetensors")
+    defaults = {"sentinel": sentinel, "members": [], "votes": [], "view": "squeezed", "data": workshop / "data"}
+    return ExportPlan(**defaults | changes)
+
+
+@pytest.mark.parametrize(("device", "precision", "tolerance"), [("cpu", "int8", 0.04), ("cuda", "fp16", 0.003)])
+def test_each_graph_computes_what_pytorch_does(exported, device, precision, tolerance):
+    pixels, _ = stripes(30, seed=7)
+    graph = exported.manifest.graphs[device]
+    found = CpuRunner(exported.read(graph.file))(pixels)
+    expected = Reading(*Defence.from_bundle(exported, device)(torch.from_numpy(pixels)))
+    assert graph.comparison.precision == precision
+    for name, ours, theirs in zip(Reading._fields, found, expected, strict=True):
+        assert np.abs(ours - theirs.numpy()).mean() < tolerance * (10 if name == "score" else 1), name
+
+
+def test_the_chosen_view_and_votes_decide_the_label(exported, workshop):
+    pixels, _ = stripes(30, seed=7)
+    smoothed = VIEWS["smoothed"](stretch(to_images(pixels)))
+    fpas, anl = (Checkpoint.load(workshop / f"{name}.safetensors").network(smoothed) for name in ("fpas", "anl"))
+    found = CpuRunner(exported.read("cuda.onnx"))(pixels).probabilities
+    assert np.abs(found - (0.75 * fpas + 0.25 * anl).softmax(1).numpy()).max() < 0.02
+
+
+def test_only_the_backbones_lose_precision(exported):
+    model = onnx.shape_inference.infer_shapes(onnx.load_from_string(exported.read("cuda.onnx")))
+    halves = {
+        info.name for info in model.graph.value_info if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+    }
+    nodes = [node for node in model.graph.node if node.op_type != "Cast"]
+    assert {node.name for node in nodes if halves & {*node.output}} == {
+        node.name for node in nodes if node.name.startswith("backbone_")
+    }
+    assert all(node.output[0] in halves for node in nodes if node.op_type == "Conv")
+
+
+def test_calibration_images_serve_for_nothing_else(exported):
+    fitted, calibrated = set(exported.calibration.fitted_on), set(exported.calibration.calibrated_on)
+    assert (len(fitted), len(calibrated)) == (150, 300)
+    assert fitted | calibrated == set(map(fingerprint, stripes(450, seed=0)[0]))
+
+
+def test_an_exported_bundle_serves_at_its_false_alarm_rate(exported):
+    pixels, classes = stripes(600, seed=9)
+    with serving(exported.path) as server:
+        batches = [
+            server.batch(map(saved, part), heatmap="none", false_alarm_rate=0.2) for part in np.split(pixels, 10)
+        ]
+    answers = [answer for batch in batches for answer in batch.json()["results"]]
+    assert np.mean([answer["label"] == LABELS[truth] for answer, truth in zip(answers, classes, strict=True)]) > 0.8
+    # Three standard deviations, for 300 calibration images and 600 of these.
+    assert np.mean([answer["flag"]["flagged"] for answer in answers]) == pytest.approx(0.2, abs=0.085)
+
+
+def test_a_bundle_holds_no_path_of_the_machine_that_made_it(exported, shipped, workshop):
+    for file in [*exported.path.iterdir(), *shipped.path.iterdir()]:
+        content = file.read_bytes()
+        assert not any(text.encode() in content for text in (str(workshop), str(ROOT), "site-packages")), file
+
+
+def test_a_graph_that_loses_accuracy_gives_way_to_a_higher_precision(workshop, tmp_path, monkeypatch, caplog):
+    def ruinous_int8(model, pixels):
+        ruined = to_int8(model, pixels)
+        for weight in ruined.graph.initializer:
+            if weight.data_type == onnx.TensorProto.INT8:
+                weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * np.int8(0), weight.name))
+        return ruined
+
+    monkeypatch.setattr(graphs, "to_int8", ruinous_int8)
+    export(plan(workshop), tmp_path / "out")
+    bundle = Bundle.open(tmp_path / "out")
+    graph, card = bundle.manifest.graphs["cpu"], (bundle.path / "README.md").read_text()
+    assert (graph.comparison.precision, [one.precision for one in graph.rejected]) == ("fp32", ["int8"])
+    assert "loses more than one point" in caplog.text
+    assert "rejected" in card
+    assert bundle.manifest.defence == "preprocessing_only"
+    assert "not adversarially trained" in card
+
+
+def test_networks_that_share_their_weights_can_be_quantised(workshop):
+    first, second = (Checkpoint.load(workshop / "sentinel.safetensors").network for _ in range(2))
+    pixels, classes = stripes(30, seed=7)
+    graph = to_int8(trace(Defence(first, [second], [1], "raw"), 16), pixels)
+    assert np.mean(CpuRunner(graph.SerializeToString())(pixels).probabilities.argmax(1) == classes) > 0.8
+
+
+def test_a_failed_export_leaves_the_old_bundle_whole(workshop, toy, monkeypatch):
+    def crash(*_):
+        raise MemoryError
+
+    before = Bundle.open(toy).version
+    monkeypatch.setattr(graphs, "trace", crash)
+    with pytest.raises(MemoryError):
+        export(plan(workshop), toy, overwrite=True)
+    assert Bundle.open(toy).version == before
+    assert list(toy.parent.iterdir()) == [toy]
+
+
+def test_unusable_inputs_are_refused_with_the_cause(workshop, shipped, tmp_path):
+    few = write_classes(tmp_path / "few", 12, seed=0)
+    with pytest.raises(DataError, match=r"needs 60 distinct labelled images, and .* has 12"):
+        export(plan(workshop, data=few), tmp_path / "out")
+    shutil.move(few / LABELS[0], few / "tea")
+    with pytest.raises(DataError, match="not classes of the model: tea"):
+        export(plan(workshop, data=few), tmp_path / "out")
+    stranger = Checkpoint.load(shipped.path / "sentinel.safetensors")
+    with pytest.raises(BundleError, match="member 1 has other labels"):
+        export(plan(workshop, members=[stranger], votes=[1]), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_file_that_is_no_checkpoint_is_one_line(workshop, tmp_path):
+    (tmp_path / "notes.json").write_text(json.dumps({"not": "weights"}))
+    result = steadygaze("export", "--sentinel", tmp_path / "notes.json", "--data", workshop, "--out", tmp_path / "out")
+    assert "cannot read the checkpoint" in one_line(result)

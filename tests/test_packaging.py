@@ -1,0 +1,45 @@
+import ast
+import subprocess
+import sys
+import zipfile
+
+from pictures import CAT, ROOT
+from serving import one_line, serving
+
+HEAVY = ("torch", "torchvision", "timm", "onnx", "safetensors", "steadygaze_training")
+WITHOUT_TRAINING = [
+    sys.executable,
+    "-c",
+    f"import sys; sys.modules.update(dict.fromkeys({HEAVY[:-1]})); import steadygaze.cli; steadygaze.cli.main()",
+]
+
+
+def test_the_service_imports_neither_pytorch_nor_the_training_package():
+    for path in (ROOT / "service").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [getattr(node, "module", None) or alias.name for alias in node.names]
+                assert not {name.split(".")[0] for name in names} & set(HEAVY), path
+
+
+def test_the_wheel_serves_from_outside_the_checkout_without_pytorch(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    packages = {entry.name for entry in (tmp_path / "site").iterdir() if entry.suffix != ".dist-info"}
+    assert packages == {"steadygaze", "steadygaze_training", "steadygaze_models"}
+    # Only the wheel's own bundle has this change, so the reply shows which one was served.
+    manifest = tmp_path / "site" / "steadygaze_models" / "cifar10" / "manifest.json"
+    manifest.write_bytes(manifest.read_bytes().replace(b'"cat"', b'"cat from the wheel"'))
+    with serving(command=WITHOUT_TRAINING, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")) as server:
+        assert server.classify(CAT).json()["label"] == "cat from the wheel"
+
+
+def test_a_training_command_without_its_extra_says_how_to_install_it():
+    assert "[train]" in one_line(subprocess.run([*WITHOUT_TRAINING, "export"], capture_output=True, text=True))
+
+
+def test_help_imports_no_large_library():
+    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "steadygaze", "--help"], capture_output=True)
+    assert b"calibrate" in result.stdout
+    assert not any(name in result.stderr for name in (b"numpy", b"pydantic", b"torch"))
