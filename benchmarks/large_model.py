@@ -1,0 +1,49 @@
+"""Make a 224 px bundle to time. It has the shipped weights behind a stride of 4, so its answers mean nothing."""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+
+from steadygaze.bundle import Bundle
+from steadygaze.folders import ImageSet, find_images
+from steadygaze.manifest import InputRule
+from steadygaze_training.checkpoint import Checkpoint
+from steadygaze_training.defence import to_images
+from steadygaze_training.export import FEWEST_IMAGES, ExportPlan, export
+from steadygaze_training.squeezers import stretch
+
+RULE = InputRule(size=224)
+
+
+def enlarged(path: Path) -> Checkpoint:
+    small = Checkpoint.load(path)
+    architecture = small.description.architecture.model_copy(update={"stem_stride": 4})
+    network = architecture.build(len(small.description.labels))
+    network.load_state_dict(small.network.state_dict())
+    changes = {"architecture": architecture, "input": RULE, "training": "Not trained at this size."}
+    return Checkpoint(small.description.model_copy(update=changes), network.eval().requires_grad_(False))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=Path, required=True, help=f"a folder of {FEWEST_IMAGES} or more")
+    parser.add_argument("--out", type=Path, required=True)
+    given = parser.parse_args()
+    shipped = Bundle.open("cifar10")
+    sentinel, *members = (
+        enlarged(shipped.path / one.file) for one in (shipped.manifest.sentinel, *shipped.manifest.members)
+    )
+    photos = ImageSet.read(find_images([given.photos])[:FEWEST_IMAGES], RULE)
+    with tempfile.TemporaryDirectory() as data:
+        # Export wants labels, so the photos are model-labelled by the sentinel.
+        classes = sentinel.network(stretch(to_images(photos.pixels))).argmax(1)
+        for path, index in zip(photos.paths, classes.tolist(), strict=True):
+            folder = Path(data, shipped.manifest.labels[index])
+            folder.mkdir(exist_ok=True)
+            shutil.copy(path, folder)
+        export(ExportPlan(sentinel, members, [1.0] * len(members), "raw", Path(data)), given.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The glued stack: eager PyTorch, ART's squeezers and pytorch-grad-cam. Gradients reach back only to the map."""
+
+import numpy as np
+import torch
+from art.defences.preprocessor import FeatureSqueezing, SpatialSmoothing
+from pytorch_grad_cam import GradCAM
+from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
+from torch import Tensor, nn
+
+from steadygaze.bundle import Bundle
+from steadygaze.images import Pixels
+from steadygaze.runtime import Reading
+from steadygaze_training.attention import attention_attenuation, attention_shift
+from steadygaze_training.defence import Defence, to_images
+from steadygaze_training.networks.base import Network
+from steadygaze_training.signals import flag_signals
+from steadygaze_training.squeezers import stretch
+
+
+class Head(nn.Module):
+    """From the networks' features, side by side, to their weighted logits."""
+
+    def __init__(self, networks: list[Network], shares: list[float]) -> None:
+        super().__init__()
+        self.networks, self.shares, self.tap = nn.ModuleList(networks), shares, nn.Identity()
+
+    def forward(self, features: Tensor) -> Tensor:
+        parts = self.tap(features).split([network.head.in_features for network in self.networks], dim=1)
+        votes = zip(self.shares, self.networks, parts, strict=True)
+        return sum(share * network.logits(part) for share, network, part in votes)
+
+
+class Explainer:
+    def __init__(self, networks: list[Network], shares: list[float]) -> None:
+        self.head = Head(networks, shares)
+        self._cam = GradCAM(self.head, [self.head.tap])
+
+    def features(self, images: Tensor) -> Tensor:
+        return torch.cat([network.features(images) for network in self.head.networks], dim=1)
+
+    def maps(self, features: Tensor, classes: Tensor) -> Tensor:
+        targets = [ClassifierOutputTarget(index) for index in classes.tolist()]
+        return torch.from_numpy(self._cam(features.clone().requires_grad_(), targets))
+
+
+class Eager:
+    def __init__(self, bundle: Bundle, threads: int) -> None:
+        torch.set_num_threads(threads)
+        defence = Defence.from_bundle(bundle, "cuda").to(memory_format=torch.channels_last)
+        self._detector, self._sentinel = defence.detector, Explainer([defence.sentinel], [1.0])
+        self._answer = Explainer(defence.ensemble.members, defence.ensemble.shares)
+        self._smooth, self._smooth_less = (SpatialSmoothing(window, channels_first=True) for window in (3, 2))
+        self._squeeze = FeatureSqueezing((0, 1), bit_depth=5)
+
+    def __call__(self, pixels: Pixels) -> Reading:
+        """One image."""
+        raw = stretch(to_images(pixels))
+        smoothed, squeezed = self._smooth(raw.numpy())[0], self._squeeze(self._smooth_less(raw.numpy())[0])[0]
+        views = torch.from_numpy(np.concatenate([raw.numpy(), smoothed, squeezed]))
+        members, sentinel = self._answer.features(raw), self._sentinel.features(views)
+        logits, view_logits = self._answer.head(members), self._sentinel.head(sentinel)
+        label = logits.argmax(1)
+        maps = self._sentinel.maps(sentinel[[0, 1, 2, 1, 0]], torch.cat([view_logits.argmax(1), label, label]))
+        shift, attenuation = attention_shift(maps[3:4], maps[4:]), attention_attenuation(maps[3:4], maps[4:])
+        signals = flag_signals(
+            answer=logits,
+            sentinel=list(view_logits.split(1)),
+            grain=raw - views[1],
+            shift=shift,
+            attenuation=attenuation,
+        )
+        outputs = logits.softmax(1), self._answer.maps(members, label), view_logits.softmax(1)[None], maps[None, :3]
+        return Reading(*(output.numpy() for output in (*outputs, self._detector(signals), shift, attenuation)))

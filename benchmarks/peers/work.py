@@ -1,0 +1,46 @@
+"""What every peer serves. It has steadygaze's own decoding and drawing, so all do the same work and reply alike."""
+
+import os
+from collections.abc import Callable, Sequence
+from io import BytesIO
+
+import numpy as np
+
+from steadygaze.bundle import Bundle
+from steadygaze.flag import DEFAULT_FALSE_ALARM_RATE
+from steadygaze.images import Pixels, decode
+from steadygaze.runtime import INPUT, Reading
+from steadygaze.schemas import ClassifyOptions
+from steadygaze.verdict import Judge
+
+ROUTE = "/v1/classify"
+
+
+class Work:
+    """Files in, JSON replies out. Peers start their workers afresh, so it is configured through variables."""
+
+    def __init__(self) -> None:
+        self._bundle = Bundle.open(os.environ["PEER_BUNDLE"])
+        self._judge, self._options = Judge(self._bundle, "cpu"), ClassifyOptions()
+        graph, threads = os.environ["PEER_GRAPH"], int(os.environ["PEER_THREADS"])
+        if graph == "eager":
+            from benchmarks.peers.eager import Eager
+
+            self._read: Callable[[Pixels], Reading] = Eager(self._bundle, threads)
+        else:
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = threads
+            session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+            self._read = lambda pixels: Reading(*session.run(None, {INPUT: pixels}))
+
+    def __call__(self, files: Sequence[bytes]) -> list[bytes]:
+        pictures = [decode(BytesIO(file), self._bundle.manifest.input) for file in files]
+        readings = self._read(np.stack([picture.pixels for picture in pictures]))
+        replies = []
+        for index, picture in enumerate(pictures):
+            reading = readings.row(index)
+            flag = self._judge.flag(reading, picture.arrival, DEFAULT_FALSE_ALARM_RATE)
+            replies.append(self._judge.describe(reading, picture, flag, self._options).model_dump_json().encode())
+        return replies

@@ -1,0 +1,142 @@
+"""steadygaze beside its peers, in one run. Each peer is tried in several configurations, and its best counts."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+
+import httpx
+import numpy as np
+import onnx
+
+from benchmarks.load import Bodies, as_forms, load
+from benchmarks.peers.work import ROUTE
+from benchmarks.servers import image_files, machine, print_header, print_row, running, steadygaze
+from steadygaze.bundle import Bundle
+from steadygaze.cpus import usable_cpus
+from steadygaze.images import decode
+from steadygaze.runtime import CpuRunner
+from steadygaze.schemas import Classification
+from steadygaze_training.defence import Defence
+from steadygaze_training.tracing import trace
+
+PROBES = {"steadygaze": "/readyz", "fastapi": "/docs", "mosec": "/", "litserve": "/health"}
+CONCURRENCY = 32
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    server: str
+    configuration: str
+    command: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Timing:
+    rate: float
+    lone_ms: float
+    megabytes: float
+    seconds_to_ready: float
+
+
+def entries(source: str, fp32: Path, own: Path, device: str) -> list[Entry]:
+    cpus = usable_cpus()
+    alone, batched, wide = (cpus, 1, 1), (cpus, 1, 8), (1, cpus, 1)
+    peers = [
+        ("Mosec, our CPU graph", "mosec", own, [alone, batched, wide]),
+        ("Mosec, fp32 graph", "mosec", fp32, [alone, batched, wide]),
+        ("LitServe, fp32 graph", "litserve", fp32, [alone, batched, wide]),
+        ("FastAPI, fp32 graph", "fastapi", fp32, [(1, 1, 1), wide]),
+        ("FastAPI, PyTorch, ART, pytorch-grad-cam", "fastapi", "eager", [alone, wide]),
+    ]
+    found = [Entry("steadygaze", "steadygaze", "defaults", tuple(steadygaze(source, "--device", device)))]
+    for name, server, graph, shapes in peers:
+        for shape in shapes:
+            command = ("benchmarks.peers", server, source, str(graph), *map(str, shape))
+            found.append(Entry(name, server, "{} × {} threads, batch {}".format(*shape), command))
+    return found
+
+
+def measure(entry: Entry, files: list[bytes], seconds: int, labels: list[str]) -> Timing:
+    """Time one server. The first one's answers fill `labels`, and the others' must nearly all match them."""
+    bodies = as_forms(files) if entry.server == "litserve" else Bodies(files)
+    with running(entry.command, PROBES[entry.server]) as server, httpx.Client(timeout=60) as client:
+        url, headers = server.url + ROUTE, {"Content-Type": bodies.content_type}
+        replies = [client.post(url, content=body, headers=headers) for body in bodies.contents[:20]]
+        answers = [Classification.model_validate_json(reply.content).label for reply in replies]
+        labels[:] = labels or answers
+        assert np.mean(np.array(answers) == labels) >= 0.9, f"{entry.name} gives other labels"
+        lone = load(url, bodies, concurrency=1, seconds=max(1, seconds // 3))
+        loaded = load(url, bodies, concurrency=CONCURRENCY, seconds=seconds)
+        assert not lone.failed + loaded.failed, f"{entry.name} failed some requests"
+        return Timing(loaded.rate, lone.median_ms, server.megabytes(), server.seconds_to_ready)
+
+
+def bare_rate(bundle: Bundle, files: list[bytes], seconds: int) -> float:
+    """Images a second through the CPU graph alone, in full batches, on a thread for each processor."""
+    runner = CpuRunner(bundle.read(bundle.manifest.graphs["cpu"].file))
+    batch = np.stack([decode(BytesIO(file), bundle.manifest.input).pixels for file in files[: runner.max_batch]])
+
+    def one_thread(_: int) -> float:
+        start, done = time.monotonic(), 0
+        while time.monotonic() < start + seconds:
+            done += len(runner(batch).score)
+        return done / (time.monotonic() - start)
+
+    with ThreadPoolExecutor() as pool:
+        return sum(pool.map(one_thread, range(usable_cpus())))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=Path, required=True, help="a folder of PNG files to upload")
+    parser.add_argument("--bundle", default="cifar10")
+    parser.add_argument("--device", default="cpu", help="for steadygaze; the peers stay on the CPU")
+    parser.add_argument("--seconds", type=int, default=10, help="of load, in each round")
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    bundle, files, labels = Bundle.open(given.bundle), image_files(given.images, 500), []
+    print(machine())
+    with tempfile.TemporaryDirectory() as folder:
+        fp32 = Path(folder, "fp32.onnx")
+        onnx.save(trace(Defence.from_bundle(bundle, "cuda"), bundle.manifest.input.size), fp32)
+        print_header("Trial", "Configuration", "Requests a second", "Lone request, ms")
+        trials = {}
+        for entry in entries(given.bundle, fp32, bundle.path / bundle.manifest.graphs["cpu"].file, given.device):
+            trial = trials[entry] = measure(entry, files, max(3, given.seconds // 2), labels)
+            print_row(entry.name, entry.configuration, f"{trial.rate:.0f}", f"{trial.lone_ms:.1f}")
+        best = {entry.name: entry for entry in sorted(trials, key=lambda entry: trials[entry].rate)}
+        # The servers take turns, so that a slow minute on the machine falls on all of them.
+        rounds, bare = {entry: [] for entry in best.values()}, []
+        for _ in range(given.rounds):
+            bare.append(bare_rate(bundle, files, given.seconds // 2))
+            for entry, timings in rounds.items():
+                timings.append(measure(entry, files, given.seconds, labels))
+
+    rates = {entry.name: statistics.median(one.rate for one in timings) for entry, timings in rounds.items()}
+    print_header("Server", "Configuration", "Requests a second", "Range", "Ours ÷ it", "Lone, ms", "MB", "Ready, s")
+    for name in sorted(rates, key=rates.get, reverse=True):
+        timings = rounds[best[name]]
+        lone = [statistics.median(one.lone_ms for one in timings)]
+        lone += [trial.lone_ms for entry, trial in trials.items() if entry.name == name and entry != best[name]]
+        print_row(
+            name,
+            best[name].configuration,
+            f"{rates[name]:.0f}",
+            f"{min(one.rate for one in timings):.0f}–{max(one.rate for one in timings):.0f}",
+            f"{rates['steadygaze'] / rates[name]:.2f}",
+            f"{min(lone):.1f}",
+            f"{max(one.megabytes for one in timings):.0f}",
+            f"{statistics.median(one.seconds_to_ready for one in timings):.1f}",
+        )
+    rate = statistics.median(bare)
+    print(f"\nThe bare graph reads {rate:.0f} images a second; steadygaze reaches {rates['steadygaze'] / rate:.0%}.")
+
+
+if __name__ == "__main__":
+    main()
