@@ -49,9 +49,15 @@ def test_gradient_attacks_find_the_optimum_of_a_linear_model(linear, kind):
 
 def test_deepfool_stops_just_past_the_nearest_boundary_from_the_last_class(linear):
     model, image, _ = linear
-    attacked = craft(DeepFool(), model, image, torch.tensor([1]))
+    attacked = craft(DeepFool(margin=0), model, image, torch.tensor([1]))
     assert model(attacked).argmax() == 0
     assert 0.5 <= (attacked - image).norm() < 0.53
+
+
+def test_deepfool_keeps_its_margin_after_rounding(linear):
+    model, image, _ = linear
+    wrong, right = model(craft(DeepFool(), model, image, torch.tensor([1])))[0]
+    assert 0.2 < wrong - right < 0.25
 
 
 def test_deepfool_leaves_images_that_are_already_wrong(linear):

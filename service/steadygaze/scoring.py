@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 from tqdm import tqdm
 
@@ -14,12 +15,17 @@ from steadygaze.runtime import CpuRunner, Reading, Runner, join, open_runner
 log = logging.getLogger(__name__)
 
 
+@cache
+def _say_once(message: str) -> None:
+    log.info(message)
+
+
 def offline_runner(graph: bytes, device: Device, input_size: int) -> Runner:
     """A runner on `device` if there is one. The CPU can run the GPU's graph too, with finer rounding."""
     try:
         return open_runner(graph, device, input_size)
     except DeviceError as error:
-        log.info("running the GPU's graph on the CPU, because %s", error)
+        _say_once(f"running the GPU's graph on the CPU, because {error}")
         return CpuRunner(graph)
 
 

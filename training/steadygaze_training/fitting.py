@@ -57,8 +57,14 @@ class Examples:
 
     @property
     def shift_threshold(self) -> float:
-        """The mean of Eq. 1 over the attacks, which the paper takes as the line between the two kinds."""
-        return float(torch.cat([analysis.shift for analysis in self.fooled.values()]).mean())
+        """The mean of Eq. 1 over the attacks, which the paper takes as the line between the two kinds.
+
+        Each family counts once, however many of its variants were run.
+        """
+        families: dict[type, list[Tensor]] = {}
+        for attack, analysis in self.fooled.items():
+            families.setdefault(type(attack), []).append(analysis.shift)
+        return float(torch.stack([torch.cat(shifts).mean() for shifts in families.values()]).nanmean())
 
 
 def make_examples(defence: Defence, images: Tensor, labels: Tensor) -> Examples:

@@ -13,13 +13,15 @@ from steadygaze_training.squeezers import squeeze_bits
 class DeepFool:
     """Steps to the nearest linearised boundary among the `rivals` likeliest wrong classes.
 
-    Its changes are about one 8-bit level, which rounding undoes. So each step is judged on the rounded image.
+    Its changes are about one 8-bit level, which rounding undoes. So each step is judged on the rounded image,
+    and a rival must lead by `margin` logits, without which an int8 graph is fooled only half of the time.
     """
 
     budget: Budget = UNBOUNDED
     steps: int = 50
     rivals: int = 3
     overshoot: float = 0.02
+    margin: float = 0.2
 
     def __str__(self) -> str:
         return "DeepFool"
@@ -40,7 +42,7 @@ class DeepFool:
         with torch.enable_grad():
             images = images.detach().requires_grad_()
             logits = model(images)
-            leads = logits - logits.gather(1, labels[:, None])
+            leads = logits - logits.gather(1, labels[:, None]) - self.margin
             wrong = leads.scatter(1, labels[:, None], -torch.inf)
             gaps = wrong.topk(min(self.rivals, logits.shape[1] - 1)).values
             normals = torch.stack(
@@ -51,4 +53,4 @@ class DeepFool:
         distance, nearest = (gaps.detach().abs() / lengths).clamp_min(0.5 / 255).min(1)
         rows = torch.arange(len(images), device=images.device)
         step = normals[rows, nearest] * per_image(distance / lengths[rows, nearest])
-        return step, logits.argmax(1) == labels
+        return step, gaps[:, 0] <= 0
