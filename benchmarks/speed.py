@@ -112,18 +112,24 @@ def main() -> None:
             print_row(entry.name, entry.configuration, f"{trial.rate:.0f}", f"{trial.lone_ms:.1f}")
         best = {entry.name: entry for entry in sorted(trials, key=lambda entry: trials[entry].rate)}
         # The servers take turns, so that a slow minute on the machine falls on all of them.
-        rounds, bare = {entry: [] for entry in best.values()}, []
+        # A configuration that nearly has the quickest lone request takes part too, for that column.
+        quickest = min(trial.lone_ms for trial in trials.values())
+        rivals = [entry for entry, trial in trials.items() if trial.lone_ms < 1.5 * quickest]
+        rounds, bare = {entry: [] for entry in (*best.values(), *rivals)}, []
         for _ in range(given.rounds):
             bare.append(bare_rate(bundle, files, given.seconds // 2))
             for entry, timings in rounds.items():
                 timings.append(measure(entry, files, given.seconds, labels))
 
-    rates = {entry.name: statistics.median(one.rate for one in timings) for entry, timings in rounds.items()}
+    rates = {entry.name: statistics.median(one.rate for one in rounds[entry]) for entry in best.values()}
     print_header("Server", "Configuration", "Requests a second", "Range", "Ours ÷ it", "Lone, ms", "MB", "Ready, s")
     for name in sorted(rates, key=rates.get, reverse=True):
         timings = rounds[best[name]]
-        lone = [statistics.median(one.lone_ms for one in timings)]
-        lone += [trial.lone_ms for entry, trial in trials.items() if entry.name == name and entry != best[name]]
+        lone = [
+            statistics.median(one.lone_ms for one in rounds.get(entry, [trial]))
+            for entry, trial in trials.items()
+            if entry.name == name
+        ]
         print_row(
             name,
             best[name].configuration,

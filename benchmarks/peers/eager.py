@@ -56,7 +56,7 @@ class Eager:
         """One image."""
         raw = stretch(to_images(pixels))
         smoothed, squeezed = self._smooth(raw.numpy())[0], self._squeeze(self._smooth_less(raw.numpy())[0])[0]
-        views = torch.from_numpy(np.concatenate([raw.numpy(), smoothed, squeezed]))
+        views = torch.from_numpy(np.concatenate([raw.numpy(), smoothed, squeezed], dtype=np.float32))
         members, sentinel = self._answer.features(raw), self._sentinel.features(views)
         logits, view_logits = self._answer.head(members), self._sentinel.head(sentinel)
         label = logits.argmax(1)

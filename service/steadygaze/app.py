@@ -12,9 +12,10 @@ from steadygaze.gate import OPEN_PATHS, Gate
 from steadygaze.metrics import Metrics
 from steadygaze.pipeline import Pipeline
 from steadygaze.problems import on_http_error
-from steadygaze.routes import add_image_routes
+from steadygaze.routes import image_routes
 from steadygaze.settings import Settings
-from steadygaze.status_routes import add_status_routes
+from steadygaze.shortcut import Shortcut
+from steadygaze.status_routes import status_routes
 from steadygaze.uploads import Receiver
 
 
@@ -27,10 +28,14 @@ def create_app(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> Fa
         redirect_slashes=False,
         exception_handlers={HTTPException: on_http_error},
     )
-    add_image_routes(app.router, catalogue, Receiver(settings, metrics), Pipeline(settings, metrics))
-    add_status_routes(app.router, catalogue, settings, metrics)
+    images = image_routes(catalogue, Receiver(settings, metrics), Pipeline(settings, metrics))
+    status = status_routes(catalogue, settings, metrics)
+    app.include_router(images)
+    app.include_router(status)
     app.add_route("/", lambda _: RedirectResponse("docs"), include_in_schema=False)
-    app.add_middleware(Gate, settings, metrics, {route.path for route in app.routes if isinstance(route, Route)})
+    paths = {route.path for route in (*images.routes, *status.routes) if isinstance(route, Route)}
+    app.add_middleware(Shortcut, images.routes)
+    app.add_middleware(Gate, settings, metrics, paths | OPEN_PATHS)
     if settings.api_keys:
         _document_keys(app)
     return app

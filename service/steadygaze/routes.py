@@ -1,22 +1,18 @@
 """The routes that take images."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import lru_cache
-from types import UnionType
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.routing import APIRoute
-from pydantic import BaseModel, ValidationError
-from starlette.datastructures import QueryParams
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
 from steadygaze.catalogue import Catalogue
 from steadygaze.errors import SteadygazeError, UnavailableError
 from steadygaze.pipeline import Pipeline
-from steadygaze.problems import bad_parameters, documented, problem
+from steadygaze.problems import documented, problem
 from steadygaze.schemas import Answer, Batch, ClassifyOptions, Failure, HeatmapOptions
 from steadygaze.uploads import BATCH_WINDOW, Receiver, Upload
 
@@ -68,51 +64,17 @@ async def _while_connected(request: Request) -> AsyncIterator[None]:
         raise ClientDisconnect from error
 
 
-class ImageRoute(APIRoute):
-    """A route whose endpoint takes the request and its `options`, which are parsed once for each query string.
+def image_routes(catalogue: Catalogue, receiver: Receiver, pipeline: Pipeline) -> APIRouter:
+    router = APIRouter(tags=["images"], responses=documented(PROBLEMS))
 
-    FastAPI's general way of filling in parameters costs as much as decoding a small image.
-    """
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        schema = get_type_hints(self.endpoint)["options"]
-
-        @lru_cache(maxsize=64)
-        def parse(query: bytes) -> Any:
-            try:
-                return schema.model_validate(dict(QueryParams(query)))
-            except ValidationError as error:
-                raise bad_parameters(error) from error
-
-        async def handle(request: Request) -> Response:
-            response: Response = await self.endpoint(request, parse(request.scope["query_string"]))
-            return response
-
-        return handle
-
-
-def add_image_routes(router: APIRouter, catalogue: Catalogue, receiver: Receiver, pipeline: Pipeline) -> None:
-    def post(path: str, answer: type | UnionType | None, body: dict[str, Any], **more: Any) -> Callable[[Any], None]:
-        more["responses"] = documented(PROBLEMS) | more.get("responses", {})
-        return lambda endpoint: router.add_api_route(
-            path,
-            endpoint,
-            methods=["POST"],
-            response_model=answer,
-            openapi_extra=body,
-            tags=["images"],
-            route_class_override=ImageRoute,
-            **more,
-        )
-
-    @post("/v1/classify", Answer, ONE_IMAGE)
+    @router.post("/v1/classify", response_model=Answer, openapi_extra=ONE_IMAGE)
     async def classify(request: Request, options: Annotated[ClassifyOptions, Query()]) -> Response:
         """Classify one image, sent as the multipart field `file` or as the raw body."""
         model = catalogue.get(options.model)
         async with receiver.images(request) as (upload,), _while_connected(request):
             return _json(await pipeline.classify(upload, model, options))
 
-    @post("/v1/classify/batch", Batch, MANY_IMAGES)
+    @router.post("/v1/classify/batch", response_model=Batch, openapi_extra=MANY_IMAGES)
     async def classify_batch(request: Request, options: Annotated[ClassifyOptions, Query()]) -> Response:
         """Classify each of the multipart `files`. A bad file fails alone."""
         model = catalogue.get(options.model)
@@ -141,10 +103,9 @@ def add_image_routes(router: APIRouter, catalogue: Catalogue, receiver: Receiver
                 for task in tasks:
                     task.cancel()
 
-    @post(
+    @router.post(
         "/v1/heatmap",
-        None,
-        ONE_IMAGE,
+        openapi_extra=ONE_IMAGE,
         response_class=Response,
         responses={200: {"description": "A picture.", "content": {"image/jpeg": {"schema": FILE}}}}
         | documented({403: "The operator withholds this map."}),
@@ -155,3 +116,5 @@ def add_image_routes(router: APIRouter, catalogue: Catalogue, receiver: Receiver
         model = catalogue.get(options.model)
         async with receiver.images(request) as (upload,), _while_connected(request):
             return Response(await pipeline.heatmap(upload, model, options), media_type="image/jpeg")
+
+    return router

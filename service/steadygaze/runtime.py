@@ -75,6 +75,8 @@ def _session(graph: bytes, device: Device, *, batch: int | None = None, threads:
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Threads that share an arena get each other's buffers, from the wrong processor's cache.
+    options.enable_cpu_mem_arena = False
     if batch:
         options.add_free_dimension_override_by_name(BATCH_AXIS, batch)
     # Fallback would quietly move a failed GPU session to the CPU, at creation or in a later run.

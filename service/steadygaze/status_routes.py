@@ -1,7 +1,5 @@
 """The routes that say what is served, and how it is doing."""
 
-from functools import partial
-
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
@@ -15,27 +13,27 @@ from steadygaze.settings import Settings
 NEEDS_KEY = {401: "The service has API keys, and the request has none of them."}
 
 
-def add_status_routes(router: APIRouter, catalogue: Catalogue, settings: Settings, metrics: Metrics) -> None:
-    get = partial(router.get, tags=["status"])
+def status_routes(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> APIRouter:
+    router = APIRouter(tags=["status"])
 
-    @get("/v1/models", responses=documented(NEEDS_KEY))
+    @router.get("/v1/models", responses=documented(NEEDS_KEY))
     async def models() -> Models:
         """The bundles being served."""
         return Models(models=[model.info for model in catalogue.models])
 
-    @get("/healthz")
+    @router.get("/healthz")
     async def healthz() -> Status:
         """Whether the process answers."""
         return Status()
 
-    @get("/readyz", responses=documented({503: "An engine has failed."}))
+    @router.get("/readyz", responses=documented({503: "An engine has failed."}))
     async def readyz() -> Status:
         """Whether every model can classify."""
         if catalogue.failed:
             raise UnavailableError(f"the engine of {', '.join(catalogue.failed)} has failed; the log says why")
         return Status()
 
-    @get(
+    @router.get(
         "/metrics",
         response_class=Response,
         responses={
@@ -52,3 +50,5 @@ def add_status_routes(router: APIRouter, catalogue: Catalogue, settings: Setting
         if settings.reveal == "label":
             raise ForbiddenError("the metrics are for the operator, on the port that --metrics-port names")
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router

@@ -13,7 +13,7 @@ from steadygaze.runtime import Floats, Reading
 from steadygaze.schemas import Classification, ClassifyOptions, Flag, Heatmap, Kind, Prediction, Views
 
 OVERLAY_SIDE = 256
-MOST_ENLARGED = 4
+MOST_ENLARGED = 2
 
 
 class Judge:
