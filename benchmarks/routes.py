@@ -63,16 +63,16 @@ def main() -> None:
                 print_row(name, *cells)
 
             floods = {"12 MP JPEG": files["12 MP JPEG"], "12 MP PNG": upload((4000, 3000), "PNG")}
-            others = {"/v1/classify": Bodies([files["32 px PNG"]])}
-            others |= dict.fromkeys(["/readyz", "/healthz", "/v1/models", "/metrics"], GET)
-            print_header("Median / 99th percentile, ms", *(f"`{route}`" for route in others))
+            others = {name: ("/v1/classify", Bodies([files[name]])) for name in ("32 px PNG", "500 px JPEG")}
+            others |= {f"`{route}`": (route, GET) for route in ("/readyz", "/healthz", "/v1/models", "/metrics")}
+            print_header("Median / 99th percentile, ms", *others)
             for name, flood in {"Idle": None, **{f"Beside 8 × {name}": file for name, file in floods.items()}}.items():
                 with ThreadPoolExecutor() as pool:
                     if flood:
                         pool.submit(
                             timed, server.url + "/v1/classify", Bodies([flood]), 8, given.seconds * len(others) + 1
                         )
-                    timings = [timed(server.url + route, bodies, 1, given.seconds) for route, bodies in others.items()]
+                    timings = [timed(server.url + route, bodies, 1, given.seconds) for route, bodies in others.values()]
                 print_row(name, *(f"{median:.1f} / {worst:.1f}" for _, median, worst in timings))
 
 

@@ -30,7 +30,7 @@ from steadygaze.uploads import Upload
 
 # Up to here, handing the work to a thread would cost more than the work.
 TINY_PIXELS, TINY_BYTES = 64 * 64, 2**13
-LIGHT_PIXELS, LIGHT_BYTES = 1_000_000, 2**23
+LIGHT_PIXELS, LIGHT_BYTES = 1_000_000, 2**20
 HEATMAP_SIDE = 512
 
 Result = TypeVar("Result")
