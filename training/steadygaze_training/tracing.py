@@ -18,7 +18,7 @@ BACKBONE_PREFIX = "backbone_"
 
 def trace(defence: Defence, size: int) -> onnx.ModelProto:
     """The graph, for any batch size. The names of the backbones' nodes start with `BACKBONE_PREFIX`."""
-    plain = copy.deepcopy(defence).cpu().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    plain = copy.deepcopy(defence).cpu().to(memory_format=torch.contiguous_format)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
