@@ -159,8 +159,7 @@ def attack_ensemble(url: str, bundle: Bundle, pixels: Pixels, truth: np.ndarray,
 def leave_families_out(bundle: Bundle, held_out: Path, fooling: list[tuple[Attack, Pixels]]) -> None:
     """Fit the flag again without each family of attacks, calibrate it, and serve that bundle."""
     manifest, defence = bundle.manifest, Defence.from_bundle(bundle).to(memory_format=torch.channels_last)
-    description = Checkpoint.load(bundle.path / manifest.sentinel.file).description
-    split = split_data(description, held_out, None, manifest.provenance.seed)
+    split = split_data(find_labelled_images(held_out, manifest.labels), [], manifest.input, manifest.provenance.seed)
     examples = make_examples(defence, to_images(split.fit.pixels), torch.from_numpy(split.truth))
     print_header("Family left out of the fit", "Fooled the sentinel", "Of those, flagged, %")
     for family in (FGSM, PGD, DeepFool):

@@ -1,8 +1,6 @@
 """Make a 224 px bundle to time. It has the shipped weights behind a stride of 4, so its answers mean nothing."""
 
 import argparse
-import shutil
-import tempfile
 from pathlib import Path
 
 from steadygaze.bundle import Bundle
@@ -35,14 +33,10 @@ def main() -> None:
         enlarged(shipped.path / one.file) for one in (shipped.manifest.sentinel, *shipped.manifest.members)
     )
     photos = ImageSet.read(find_images([given.photos])[:FEWEST_IMAGES], RULE)
-    with tempfile.TemporaryDirectory() as data:
-        # Export wants labels, so the photos are model-labelled by the sentinel.
-        classes = sentinel.network(stretch(to_images(photos.pixels))).argmax(1)
-        for path, index in zip(photos.paths, classes.tolist(), strict=True):
-            folder = Path(data, shipped.manifest.labels[index])
-            folder.mkdir(exist_ok=True)
-            shutil.copy(path, folder)
-        export(ExportPlan(sentinel, members, [1.0] * len(members), "raw", Path(data)), given.out)
+    # Export wants labels, so the photos are model-labelled by the sentinel.
+    classes = sentinel.network(stretch(to_images(photos.pixels))).argmax(1).tolist()
+    labelled = dict(zip(photos.paths, classes, strict=True))
+    export(ExportPlan(sentinel, members, [1.0] * len(members), "raw", labelled), given.out)
 
 
 if __name__ == "__main__":

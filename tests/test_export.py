@@ -11,6 +11,7 @@ from pictures import ROOT, saved
 from serving import one_line, serving, steadygaze
 from steadygaze.bundle import Bundle
 from steadygaze.errors import BundleError, DataError
+from steadygaze.folders import find_labelled_images
 from steadygaze.images import fingerprint
 from steadygaze.runtime import CpuRunner, Reading
 from steadygaze_training import graphs
@@ -44,10 +45,12 @@ def exported(workshop):
     return Bundle.open(workshop / "toy")
 
 
-def plan(workshop, **changes):
+def plan(workshop, data=None, **changes):
     sentinel = Checkpoint.load(workshop / "sentinel.safetensors")
-    defaults = {"sentinel": sentinel, "members": [], "votes": [], "view": "squeezed", "data": workshop / "data"}
-    return ExportPlan(**defaults | changes)
+    images = find_labelled_images(data or workshop / "data", LABELS)
+    return ExportPlan(
+        **{"sentinel": sentinel, "members": [], "votes": [], "view": "squeezed", "images": images} | changes
+    )
 
 
 @pytest.mark.parametrize(("device", "precision", "tolerance"), [("cpu", "int8", 0.04), ("cuda", "fp16", 0.003)])
@@ -145,7 +148,7 @@ def test_a_failed_export_leaves_the_old_bundle_whole(workshop, toy, monkeypatch)
 
 def test_unusable_inputs_are_refused_with_the_cause(workshop, shipped, tmp_path):
     few = write_classes(tmp_path / "few", 12, seed=0)
-    with pytest.raises(DataError, match=r"needs 60 distinct labelled images, and .* has 12"):
+    with pytest.raises(DataError, match=r"needs 60 distinct labelled images, and has 12"):
         export(plan(workshop, data=few), tmp_path / "out")
     shutil.move(few / LABELS[0], few / "tea")
     with pytest.raises(DataError, match="not classes of the model: tea"):

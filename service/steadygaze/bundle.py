@@ -99,14 +99,14 @@ def seal(folder: Path, manifest: Manifest, calibration: Calibration) -> None:
 def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
     """Give an empty folder that becomes `target` if the block succeeds, and leaves no trace if it fails."""
     target = target.resolve()
-    _check_replaceable(target, overwrite=overwrite)
+    check_replaceable(target, overwrite=overwrite)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
         new.mkdir()
         yield new
         Bundle.open(new)
-        _check_replaceable(target, overwrite=overwrite)
+        check_replaceable(target, overwrite=overwrite)
         try:
             if target.exists():
                 target.rename(old)
@@ -116,7 +116,7 @@ def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
                 old.rename(target)
 
 
-def _check_replaceable(target: Path, *, overwrite: bool) -> None:
+def check_replaceable(target: Path, *, overwrite: bool) -> None:
     present = {file.name for file in target.iterdir()} if target.exists() else set()
     if not present:
         return

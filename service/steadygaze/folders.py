@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +19,8 @@ from steadygaze.errors import DataError, SteadygazeError
 from steadygaze.images import FORMAT_NAMES, FORMATS, Pixels, decode, fingerprint
 from steadygaze.manifest import Arrival, InputRule
 
+CHUNK = 256
+
 log = logging.getLogger(__name__)
 
 
@@ -25,43 +28,68 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
 
 
-def find_images(paths: Iterable[Path]) -> list[Path]:
-    """The files named, and the images at any depth of the folders named, in a stable order."""
-    suffixes = {"", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS)}
-    suffixes.add(".mpo")
+def images_below(folder: Path) -> list[Path]:
+    """The images at any depth of a folder, in a stable order. Hidden files and other kinds are passed over."""
+    suffixes = {"", ".mpo", *(suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS)}
     seen: set[Path] = set()
 
-    def walk(folder: Path) -> Iterator[Path]:
-        seen.add(folder.resolve())
-        for entry in _visible(folder):
+    def walk(parent: Path) -> Iterator[Path]:
+        seen.add(parent.resolve())
+        for entry in _visible(parent):
             if entry.is_dir():
                 yield from () if entry.resolve() in seen else walk(entry)
             elif entry.suffix.lower() in suffixes:
                 yield entry
 
+    return list(walk(folder))
+
+
+def find_images(paths: Iterable[Path]) -> list[Path]:
+    """The files named, and the images in the folders named."""
     found: list[Path] = []
     for path in paths:
         if not path.exists():
             raise DataError(f"{path} does not exist")
-        inside = list(walk(path)) if path.is_dir() else [path]
+        inside = images_below(path) if path.is_dir() else [path]
         if not inside:
             raise DataError(f"{path} holds no {FORMAT_NAMES} files")
         found += inside
     return found
 
 
-def find_labelled_images(root: Path, labels: Sequence[str]) -> dict[Path, int]:
-    """The class index of each image in a folder of class folders."""
+def class_folders(root: Path) -> dict[str, Path]:
+    """The folders in `root` by name, with accents composed, which macOS stores apart."""
     if not root.is_dir():
         raise DataError(f"{root} is not a folder")
-    # macOS stores accents decomposed.
+    return {unicodedata.normalize("NFC", entry.name): entry for entry in _visible(root) if entry.is_dir()}
+
+
+def find_labelled_images(root: Path, labels: Sequence[str]) -> dict[Path, int]:
+    """The class index of each image in a folder of class folders."""
+    folders = class_folders(root)
     indices = {unicodedata.normalize("NFC", label): index for index, label in enumerate(labels)}
-    folders = {unicodedata.normalize("NFC", entry.name): entry for entry in _visible(root) if entry.is_dir()}
     if not folders:
         raise DataError(f"{root} has no class folders, such as {root / labels[0]}")
     if unknown := sorted(folders.keys() - indices.keys()):
         raise DataError(f"{root} has folders that are not classes of the model: {', '.join(unknown)}")
-    return {path: indices[name] for name, folder in folders.items() for path in find_images([folder])}
+    return {path: indices[name] for name, folder in folders.items() for path in images_below(folder)}
+
+
+def read_images(paths: Sequence[Path], rule: InputRule) -> Iterator[tuple[Path, Pixels, Arrival]]:
+    """Decode as the service does, in order and in bounded memory. An unreadable file is named and skipped."""
+
+    def read_one(path: Path) -> tuple[Path, Pixels, Arrival] | None:
+        try:
+            with path.open("rb") as file:
+                picture = decode(file, rule)
+        except (SteadygazeError, OSError) as error:
+            log.warning("skipping %r: %s", str(path), error)
+            return None
+        return path, picture.pixels, picture.arrival
+
+    with ThreadPoolExecutor(min(8, usable_cpus())) as pool:
+        chunks = (pool.map(read_one, paths[start : start + CHUNK]) for start in range(0, len(paths), CHUNK))
+        yield from filter(None, tqdm(chain.from_iterable(chunks), "reading", len(paths), leave=False, disable=None))
 
 
 @dataclass(frozen=True)
@@ -74,20 +102,7 @@ class ImageSet:
 
     @classmethod
     def read(cls, paths: Sequence[Path], rule: InputRule) -> Self:
-        """Decode as the service does. An unreadable file is named and skipped."""
-
-        def read_one(path: Path) -> tuple[Path, Pixels, Arrival] | None:
-            try:
-                with path.open("rb") as file:
-                    picture = decode(file, rule)
-            except (SteadygazeError, OSError) as error:
-                log.warning("skipping %r: %s", str(path), error)
-                return None
-            return path, picture.pixels, picture.arrival
-
-        with ThreadPoolExecutor(min(4, usable_cpus())) as pool:
-            progress = tqdm(pool.map(read_one, paths), "reading", len(paths), leave=False, disable=None)
-            rows = [row for row in progress if row]
+        rows = list(read_images(paths, rule))
         if not rows:
             raise DataError("none of the files is a readable image")
         read, pixels, arrivals = zip(*rows, strict=True)

@@ -1,7 +1,7 @@
 """From checkpoints to a bundle: fit the flag, make and check the graphs, and calibrate on each."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -16,11 +16,12 @@ from steadygaze.bundle import seal, staged
 from steadygaze.calibration import calibratable, clean_scores, describe_rate
 from steadygaze.errors import BundleError, DataError
 from steadygaze.flag import DEFAULT_FALSE_ALARM_RATE
-from steadygaze.folders import ImageSet, find_images, find_labelled_images
+from steadygaze.folders import ImageSet
 from steadygaze.manifest import (
     DEVICES,
     FLAG_FILE,
     Calibration,
+    InputRule,
     Manifest,
     Provenance,
     StoredNetwork,
@@ -28,7 +29,7 @@ from steadygaze.manifest import (
 )
 from steadygaze.replay import record_replay
 from steadygaze.scoring import offline_runner
-from steadygaze_training.checkpoint import Checkpoint, Description
+from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.defence import Defence, to_images
 from steadygaze_training.fitting import FIT_ATTACKS, make_examples
 from steadygaze_training.graphs import Classes, GraphMaker
@@ -45,9 +46,9 @@ class ExportPlan:
     members: Sequence[Checkpoint]
     votes: Sequence[float]
     view: View
-    data: Path
-    """Class folders of images that none of the networks was trained on."""
-    photos: Path | None = None
+    images: Mapping[Path, int]
+    """Files that none of the networks was trained on, and their classes."""
+    photos: Sequence[Path] = ()
     """More images to calibrate on, without labels."""
     factorise: bool = True
     notes: str = ""
@@ -61,13 +62,12 @@ class Split:
     calibration: ImageSet
 
 
-def split_data(description: Description, data: Path, photos: Path | None, seed: int) -> Split:
+def split_data(classes: Mapping[Path, int], photos: Sequence[Path], rule: InputRule, seed: int) -> Split:
     """A third of the labelled images fit the flag. The others, and `photos`, only calibrate it."""
-    classes = find_labelled_images(data, description.labels)
-    images = ImageSet.read([*(find_images([photos]) if photos else []), *classes], description.input).distinct()
+    images = ImageSet.read([*photos, *classes], rule).distinct()
     labelled = [index for index, path in enumerate(images.paths) if path in classes]
     if len(labelled) < FEWEST_IMAGES:
-        raise DataError(f"export needs {FEWEST_IMAGES} distinct labelled images, and {data} has {len(labelled)}")
+        raise DataError(f"export needs {FEWEST_IMAGES} distinct labelled images, and has {len(labelled)}")
     fit = images.take(np.random.default_rng(seed).permutation(labelled)[: min(len(labelled) // 3, MOST_FIT_IMAGES)])
     rest = calibratable(images.distinct(without=fit.fingerprints), DEFAULT_FALSE_ALARM_RATE)
     return Split(fit, np.array([classes[path] for path in fit.paths]), rest)
@@ -77,7 +77,7 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
     description = plan.sentinel.description
     defence = _assemble(plan)
     with staged(out, overwrite=overwrite) as folder:
-        split = split_data(description, plan.data, plan.photos, plan.seed)
+        split = split_data(plan.images, plan.photos, description.input, plan.seed)
         log.info("fitting the flag on %d images", len(split.fit))
         torch.manual_seed(plan.seed)
         images = to_images(split.fit.pixels).to(defence.device)

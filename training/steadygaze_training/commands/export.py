@@ -3,6 +3,7 @@ from pathlib import Path
 
 from steadygaze.commands.arguments import add_bundle_output, number
 from steadygaze.errors import ParameterError
+from steadygaze.folders import find_images, find_labelled_images
 from steadygaze.manifest import VIEW_NAMES
 from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.export import ExportPlan, export
@@ -43,13 +44,14 @@ def run(arguments: Namespace) -> None:
         notes = arguments.notes.read_text("utf-8-sig") if arguments.notes else ""
     except UnicodeError as error:
         raise ParameterError(f"{arguments.notes} is not UTF-8; save it as that") from error
+    sentinel = Checkpoint.load(arguments.sentinel)
     plan = ExportPlan(
-        sentinel=Checkpoint.load(arguments.sentinel),
+        sentinel=sentinel,
         members=[Checkpoint.load(path) for path in arguments.members],
         votes=votes,
         view=arguments.view or ("raw" if arguments.members else "squeezed"),
-        data=arguments.data,
-        photos=arguments.photos,
+        images=find_labelled_images(arguments.data, sentinel.description.labels),
+        photos=find_images([arguments.photos]) if arguments.photos else (),
         factorise=not arguments.no_factorise,
         notes=notes,
         seed=arguments.seed % 2**32,
