@@ -14,6 +14,7 @@ from steadygaze.errors import BundleError, first_fault
 from steadygaze.manifest import InputRule, Record
 from steadygaze_training.networks.base import Network
 from steadygaze_training.networks.convnet import ConvNet
+from steadygaze_training.networks.pretrained import Pretrained
 from steadygaze_training.networks.wide_resnet import WideResNet
 
 CHECKPOINT_VERSION: Final = 1
@@ -22,7 +23,7 @@ METADATA_KEY = "steadygaze"
 
 class Description(Record, frozen=True):
     format_version: Literal[1] = CHECKPOINT_VERSION
-    architecture: WideResNet | ConvNet = Field(discriminator="kind")
+    architecture: WideResNet | ConvNet | Pretrained = Field(discriminator="kind")
     labels: list[str] = Field(min_length=2)
     input: InputRule
     training: str

@@ -24,9 +24,14 @@ class Network(nn.Module):
         self.register_buffer("mean", torch.tensor(mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(1, 3, 1, 1), persistent=False)
 
+    def trunk(self, images: Tensor) -> Tensor:
+        """The backbone's feature map, before the neck."""
+        features: Tensor = self.backbone((images - self.mean) / self.std)
+        return features
+
     def features(self, images: Tensor) -> Tensor:
         """The last feature map, (N, C, h, w)."""
-        features: Tensor = self.neck(self.backbone((images - self.mean) / self.std))
+        features: Tensor = self.neck(self.trunk(images))
         return features
 
     def logits(self, features: Tensor) -> Tensor:

@@ -13,13 +13,13 @@ STEM_WIDTH = 16
 
 
 class Block(nn.Module):
-    def __init__(self, in_width: int, width: int, stride: int) -> None:
+    def __init__(self, in_width: int, width: int, stride: int, dropout: float) -> None:
         super().__init__()
         self.activate = nn.Sequential(nn.BatchNorm2d(in_width), nn.ReLU())
         self.residual = nn.Sequential(
             nn.Conv2d(in_width, width, 3, stride, padding=1, bias=False),
             nn.BatchNorm2d(width),
-            nn.ReLU(),
+            nn.Sequential(nn.ReLU(), nn.Dropout(dropout)) if dropout else nn.ReLU(),
             nn.Conv2d(width, width, 3, padding=1, bias=False),
         )
         reshapes = in_width != width or stride != 1
@@ -44,6 +44,7 @@ class WideResNet(BaseModel, frozen=True, extra="forbid"):
     fpas: bool = False
     anl: bool = False
     stem_stride: int = Field(default=1, ge=1)
+    dropout: float = Field(default=0, ge=0, lt=1)
     mean: Colour = (0.5, 0.5, 0.5)
     std: Colour = (0.25, 0.25, 0.25)
 
@@ -60,7 +61,7 @@ class WideResNet(BaseModel, frozen=True, extra="forbid"):
         for stage in range(3):
             width = STEM_WIDTH * self.widen * 2**stage
             for place in range((self.depth - 4) // 6):
-                backbone.append(Block(in_width, width, stride=2 if stage and not place else 1))
+                backbone.append(Block(in_width, width, stride=2 if stage and not place else 1, dropout=self.dropout))
                 in_width = width
         backbone.extend([nn.BatchNorm2d(in_width), nn.ReLU()])
         neck = ANL(in_width) if self.anl else nn.Identity()
