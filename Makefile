@@ -6,7 +6,7 @@ BIN := .venv/bin
 serve: .venv/serve.stamp
 	$(BIN)/steadygaze serve $(ARGS)
 
-# Adds PyTorch, for `steadygaze export` and `steadygaze attack`.
+# Adds PyTorch, for `steadygaze train`, `steadygaze export` and `steadygaze attack`.
 install-train: .venv/train.stamp
 
 test: .venv/dev.stamp

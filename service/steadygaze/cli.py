@@ -10,10 +10,11 @@ from importlib import import_module
 COMMANDS = {
     "serve": ("steadygaze", "serve bundles over HTTP"),
     "calibrate": ("steadygaze", "copy a bundle, with its p-values set on your own images"),
+    "train": ("steadygaze_training", "train a defence on a folder of images, and write its bundle"),
     "export": ("steadygaze_training", "turn checkpoints into a bundle"),
     "attack": ("steadygaze_training", "write adversarial copies of images, to try the flag on"),
 }
-TRAIN_EXTRA = {"ml_dtypes", "onnx", "onnxscript", "safetensors", "timm", "torch", "torchvision"}
+TRAIN_EXTRA = {"ml_dtypes", "onnx", "onnxscript", "safetensors", "tensorboard", "timm", "torch", "torchvision"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,0 +1,53 @@
+"""Random changes to a batch of training images, on its own device. Images are (N, 3, H, H) in [0, 1]."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample
+
+from steadygaze_training.attacks.base import per_image
+from steadygaze_training.squeezers import stretch
+from steadygaze_training.train.recipe import Augmentation
+
+
+def _uniform(images: Tensor, low: float, high: float) -> Tensor:
+    return torch.rand(len(images), device=images.device) * (high - low) + low
+
+
+def augment(images: Tensor, rule: Augmentation) -> Tensor:
+    """Move, light and cut each image, and then stretch it as the graph will."""
+    images = _move(images, rule)
+    if rule.lighting:
+        contrast, brightness = (per_image(_uniform(images, 1 - rule.lighting, 1 + rule.lighting)) for _ in range(2))
+        grey = images.mean((1, 2, 3), keepdim=True)
+        images = (((images - grey) * contrast + grey) * brightness).clamp(0, 1)
+    if rule.cutout:
+        places = torch.linspace(0, 1, images.shape[-1], device=images.device)
+        rows, columns = ((places - _uniform(images, 0, 1)[:, None]).abs() < rule.cutout / 2 for _ in range(2))
+        cut = rows[:, None, :, None] & columns[:, None, None, :] & per_image(_uniform(images, 0, 1) < 0.5)
+        images = torch.where(cut, images.mean((2, 3), keepdim=True), images)
+    return stretch(images).contiguous(memory_format=torch.channels_last)
+
+
+def _move(images: Tensor, rule: Augmentation) -> Tensor:
+    """Flip, zoom and shift. Shifts are whole pixels, so that without a zoom nothing is blurred."""
+    size, reach = images.shape[-1], round(rule.shift * images.shape[-1])
+    scale = 1 / _uniform(images, 1, rule.zoom)
+    mirror = torch.where(_uniform(images, 0, 1) < 0.5 * rule.flip, -1, 1)
+    across, down = (
+        2 / size * _uniform(images, -reach - 0.5, reach + 0.5).round() + (1 - scale) * _uniform(images, -1, 1)
+        for _ in range(2)
+    )
+    zero = torch.zeros_like(scale)
+    matrices = torch.stack([scale * mirror, zero, across, zero, scale, down], dim=1).view(-1, 2, 3)
+    grid = affine_grid(matrices, list(images.shape), align_corners=False)
+    return grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+
+
+def sometimes(images: Tensor, changes: Sequence[Callable[[Tensor], Tensor]], share: float) -> Tensor:
+    """Give each of `changes` to its own random `share` of the images."""
+    lot, mixed = per_image((_uniform(images, 0, 1) / share).floor()), images
+    for number, change in enumerate(changes):
+        mixed = torch.where(lot == number, change(images), mixed)
+    return mixed

@@ -1,0 +1,157 @@
+"""A folder of class folders, decoded once as the service decodes, into a file that training streams from."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadygaze.errors import DataError
+from steadygaze.folders import class_folders, images_below, read_images
+from steadygaze.images import fingerprint
+from steadygaze.manifest import InputRule, Record
+from steadygaze_training.defence import to_images
+
+FEWEST_HELD_OUT, MOST_HELD_OUT = 90, 3000
+FEWEST_VALIDATION, MOST_VALIDATION = 10, 500
+FEWEST_PER_CLASS = 10
+FEWEST_TO_TRAIN = 50
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files in a data folder, each with its class index."""
+
+    labels: list[str]
+    training: dict[Path, int]
+    validation: dict[Path, int]
+
+    @classmethod
+    def of(cls, root: Path, classes: Sequence[str] | None) -> Self:
+        top = {name.lower(): folder for name, folder in class_folders(root).items()}
+        # Beside other folders of images, and with no class folders of its own, "train" is a class: the vehicle.
+        split = "train" in top and (top.keys() <= {"train", "val", "test"} or _has_class_folders(top["train"]))
+        source = top["train"] if split else root
+        training = _by_class(source, classes)
+        if missing := sorted(set(classes or ()) - training.keys()):
+            raise DataError(f"{source} lacks {len(missing)} of the recipe's classes, such as {missing[0]}")
+        if len(training) < 2:
+            raise DataError(f"{source} needs a folder of images for each of two or more classes")
+        others = (_by_class(top[name], classes) for name in ("val", "test") if split and name in top)
+        validation = next(filter(None, others), {})
+        if unknown := sorted(validation.keys() - training.keys()):
+            raise DataError(f"the validation images have classes that {source} lacks: {', '.join(unknown)}")
+        labels = sorted(training)
+        indexed = (
+            {path: index for index, label in enumerate(labels) for path in part.get(label, ())}
+            for part in (training, validation)
+        )
+        return cls(labels, *indexed)
+
+
+def _has_class_folders(folder: Path) -> bool:
+    return len(class_folders(folder)) > 1
+
+
+def _by_class(root: Path, classes: Sequence[str] | None) -> dict[str, list[Path]]:
+    found = {name: images_below(path) for name, path in class_folders(root).items() if not classes or name in classes}
+    for name in [name for name, paths in found.items() if not paths]:
+        log.warning("skipping %r: it holds no images", str(root / name))
+        del found[name]
+    return found
+
+
+class Index(Record, frozen=True):
+    """What each row of the file of pixels is, and what it is for."""
+
+    labels: list[str]
+    paths: list[Path]
+    classes: list[int]
+    training: list[int]
+    validation: list[int]
+    held_out: list[int]
+    """For export: never trained on, nor looked at."""
+
+
+def prepare(listing: Listing, rule: InputRule, pixels_file: Path, seed: int) -> Index:
+    """Decode every distinct, readable image into `pixels_file`, and split them."""
+    _check_enough(listing.labels, list(listing.training.values()), own_validation=bool(listing.validation))
+    offered = list(listing.validation)
+    sample = [offered[place] for place in _spread(list(listing.validation.values()), seed)[:MOST_VALIDATION]]
+    classes: Mapping[Path, int] = listing.training | listing.validation
+    paths: list[Path] = []
+    seen: set[str] = set()
+    repeats = 0
+    with pixels_file.open("wb") as file:
+        for path, pixels, _ in read_images([*sample, *listing.training], rule):
+            # A copy of a held-out image among the training images would spoil the calibration.
+            if (mark := fingerprint(pixels)) in seen:
+                repeats += 1
+                continue
+            seen.add(mark)
+            paths.append(path)
+            file.write(pixels.tobytes())
+    if repeats:
+        log.warning("leaving out %d images that repeat others", repeats)
+
+    validation = [row for row, path in enumerate(paths) if path in listing.validation]
+    rows = range(len(validation), len(paths))
+    own = [classes[paths[row]] for row in rows]
+    _check_enough(listing.labels, own, own_validation=bool(validation))
+    order = [rows[place] for place in _spread(own, seed)]
+    held = int(np.clip(len(order) // 10, FEWEST_HELD_OUT, MOST_HELD_OUT))
+    watched = 0 if validation else int(np.clip(len(order) // 20, FEWEST_VALIDATION, MOST_VALIDATION))
+    return Index(
+        labels=listing.labels,
+        paths=[path.absolute() for path in paths],
+        classes=[classes[path] for path in paths],
+        training=sorted(order[held + watched :]),
+        validation=validation or order[held : held + watched],
+        held_out=sorted(order[:held]),
+    )
+
+
+def _spread(classes: Sequence[int], seed: int) -> list[int]:
+    """A random order in which every stretch has each class in about its share of the whole."""
+    indices, random = np.asarray(classes), np.random.default_rng(seed)
+    position = np.empty(len(indices))
+    for index, count in Counter(classes).items():
+        position[indices == index] = (random.permutation(count) + random.random()) / count
+    return [int(place) for place in position.argsort()]
+
+
+def _check_enough(labels: Sequence[str], classes: Sequence[int], *, own_validation: bool) -> None:
+    counts = Counter(classes)
+    for index, label in enumerate(labels):
+        if counts[index] < FEWEST_PER_CLASS:
+            raise DataError(f"each class needs {FEWEST_PER_CLASS} distinct images, and {label!r} has {counts[index]}")
+    apart = FEWEST_HELD_OUT + (0 if own_validation else FEWEST_VALIDATION)
+    needed = apart + max(FEWEST_TO_TRAIN, FEWEST_PER_CLASS // 2 * len(labels))
+    if len(classes) < needed:
+        raise DataError(
+            f"training needs {needed} distinct images, {apart} of them to hold out; there are {len(classes)}"
+        )
+
+
+class Rows:
+    """The decoded images. They stay on the GPU if they fit easily, and are else read from disk as needed."""
+
+    def __init__(self, index: Index, rule: InputRule, pixels_file: Path, device: torch.device) -> None:
+        shape = (len(index.paths), rule.size, rule.size, 3)
+        self._pixels = torch.from_numpy(np.memmap(pixels_file, np.uint8, "c", shape=shape))
+        if device.type == "cuda" and self._pixels.numel() < torch.cuda.mem_get_info(device)[0] / 4:
+            self._pixels = self._pixels.to(device)
+        self.device, self.classes = device, torch.tensor(index.classes, device=device)
+        self.training, self.validation = (
+            torch.tensor(rows, device=device) for rows in (index.training, index.validation)
+        )
+
+    def images(self, rows: Tensor) -> Tensor:
+        return to_images(self._pixels[rows.to(self._pixels.device)].to(self.device))

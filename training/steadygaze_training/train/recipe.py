@@ -1,0 +1,115 @@
+"""A recipe: everything that decides a training run, from a small TOML file. `docs/training.md` lists its keys."""
+
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from steadygaze.errors import ParameterError, first_fault
+from steadygaze.manifest import InputRule, Record, View
+from steadygaze_training.networks.pretrained import Pretrained
+from steadygaze_training.networks.wide_resnet import WideResNet
+
+BUILT_IN = {file.name.removesuffix(".toml"): file for file in (files(__package__) / "recipes").iterdir()}
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Architecture = Annotated[WideResNet | Pretrained, Field(discriminator="kind")]
+
+
+class DataRule(Record, frozen=True):
+    download: Literal["cifar10"] | None = None
+    classes: list[str] | None = None
+
+
+class Augmentation(Record, frozen=True):
+    flip: bool = True
+    shift: Share = 0.125
+    zoom: Annotated[float, Field(ge=1)] = 1
+    cutout: Share = 0
+    lighting: Share = 0
+    noise: Share = 0.04
+
+
+class Schedule(Record, frozen=True):
+    epochs: PositiveInt
+    learning_rate: PositiveFloat
+    batch_size: Annotated[int, Field(ge=2)] = 128
+    weight_decay: NonNegativeFloat = 5e-4
+    label_smoothing: Share = 0.1
+    decay_every: PositiveInt | None = None
+    averaging: Share = 0.06
+
+
+class Adversary(Record, frozen=True):
+    steps: PositiveInt = 5
+    start: PositiveFloat = 0.7
+    max_norm: PositiveFloat = 1.0
+    validation_norm: PositiveFloat = 0.5
+
+
+class Sentinel(Schedule, frozen=True):
+    network: Architecture
+
+    @model_validator(mode="after")
+    def _plain(self) -> Self:
+        if self.network.fpas or self.network.anl:
+            raise ValueError("leave fpas and anl out of a network: the first member gets one and the second the other")
+        return self
+
+
+class Members(Sentinel, frozen=True):
+    attention_loss: NonNegativeFloat = 0.01
+    shrinkage: Share = 0.1
+    pretraining: Schedule | None = None
+
+
+class Recipe(Record, frozen=True):
+    input: InputRule
+    view: View = "raw"
+    data: DataRule = DataRule()
+    augmentation: Augmentation = Augmentation()
+    adversary: Adversary = Adversary()
+    sentinel: Sentinel
+    members: Members
+
+    @classmethod
+    def load(cls, source: str, *, epochs: int | None = None) -> Self:
+        """A built-in recipe by name, or a file. `epochs` is the members' number, and the most for other stages."""
+        table = _table(source)
+        try:
+            recipe = cls.model_validate(table)
+            if epochs is not None:
+                table = recipe.model_dump()
+                for stage in filter(None, (table["sentinel"], table["members"]["pretraining"])):
+                    stage["epochs"] = min(epochs, stage["epochs"])
+                table["members"]["epochs"] = epochs
+            return cls.model_validate(table)
+        except ValidationError as error:
+            raise ParameterError(f"the recipe {source} is wrong at {first_fault(error)}") from error
+
+
+def _table(source: str) -> dict[str, Any]:
+    file = BUILT_IN.get(source, Path(source))
+    if not file.is_file():
+        raise ParameterError(f"{source} is not a file, nor one of the recipes {', '.join(sorted(BUILT_IN))}")
+    try:
+        table = tomllib.loads(file.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise ParameterError(f"the recipe {source} is not TOML in UTF-8: {error}") from error
+    if (base := table.pop("extends", None)) is None:
+        return table
+    if str(base) not in BUILT_IN:
+        raise ParameterError(f"the recipe {source} extends {base!r}, which is not one of {', '.join(sorted(BUILT_IN))}")
+    return _merged(_table(base), table)
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge key by key, but for a network that names its kind, which starts afresh."""
+    return base | {
+        key: _merged(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict) and "kind" not in value
+        else value
+        for key, value in changes.items()
+    }

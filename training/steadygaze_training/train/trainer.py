@@ -1,0 +1,195 @@
+"""Train one network. Every step is seeded by its number, so a run that resumes goes on exactly as it would have."""
+
+import copy
+import logging
+import math
+import time
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from steadygaze.errors import ParameterError
+from steadygaze.manifest import View
+from steadygaze_training.attacks.base import Attack, Budget, batch_size, craft
+from steadygaze_training.attacks.gradient import PGD
+from steadygaze_training.networks.base import Network
+from steadygaze_training.squeezers import VIEWS, stretch
+from steadygaze_training.train.augment import augment
+from steadygaze_training.train.dataset import Rows
+from steadygaze_training.train.objectives import Objective, mixed_precision
+from steadygaze_training.train.recipe import Recipe, Schedule
+from steadygaze_training.train.workspace import Workspace, write_whole
+from steadygaze_training.train.world import World
+
+SAVE_SECONDS = 30
+WARM_UP = 0.05
+CPU_VALIDATION_IMAGES = 100
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the stages of a run share."""
+
+    recipe: Recipe
+    rows: Rows
+    world: World
+    workspace: Workspace
+    seed: int
+
+    def reseed(self, *purpose: object) -> None:
+        torch.manual_seed(zlib.crc32(repr((self.seed, *purpose)).encode()))
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    objective: Objective
+    schedule: Schedule
+    weights: Tensor
+    """One for each training image."""
+    attack: Attack | None = None
+    """Makes the adversarial copies, for an objective that takes them."""
+    view: View = "raw"
+
+
+class Classifier(nn.Module):
+    """A network behind its view, in mixed precision."""
+
+    def __init__(self, network: Network, view: View) -> None:
+        super().__init__()
+        self.network, self._view = network, VIEWS[view]
+
+    def forward(self, images: Tensor) -> Tensor:
+        with mixed_precision(images):
+            logits: Tensor = self.network(self._view(images))
+        return logits.float()
+
+
+def learning_rate(schedule: Schedule, step: int, steps_per_epoch: int) -> float:
+    """A short warm-up and a cosine, or a tenth as much after every `decay_every` epochs."""
+    if schedule.decay_every:
+        return schedule.learning_rate * math.pow(0.1, step // steps_per_epoch // schedule.decay_every)
+    steps = schedule.epochs * steps_per_epoch
+    return schedule.learning_rate * min((step + 1) / (WARM_UP * steps), (1 + math.cos(math.pi * step / steps)) / 2)
+
+
+def _floats(module: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
+
+
+class Trainer:
+    def __init__(self, stage: Stage, setting: Setting) -> None:
+        self._stage, self._setting, world = stage, setting, setting.world
+        self._file: Path = setting.workspace.state / f"{stage.name}.safetensors"
+        objective = stage.objective.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._network: Network = objective.requires_grad_().train().network
+        self.average, twin = (copy.deepcopy(self._network).requires_grad_(False).eval() for _ in range(2))
+        """A moving average of the weights, which is the result."""
+        # The attack runs on a frozen twin that shares the weights, so it computes no gradients for them.
+        twin.load_state_dict(self._network.state_dict(), assign=True)
+        self._target: Any = Classifier(twin, stage.view)
+        self._objective: Any = world.parallel(objective)
+        if world.device.type == "cuda":
+            torch.backends.cudnn.benchmark = True
+            self._target, self._objective = (
+                torch.compile(one, dynamic=False) for one in (self._target, self._objective)
+            )
+
+        self._live, self._averaged = _floats(self._network), _floats(self.average)
+        self._statistics = [buffer for name, buffer in self._network.named_buffers() if "running_" in name]
+        self._optimiser = torch.optim.SGD(
+            self._network.parameters(), momentum=0.9, nesterov=True, weight_decay=stage.schedule.weight_decay
+        )
+        for parameter in self._network.parameters():
+            self._optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        images = len(stage.weights)
+        self._share = max(2, min(stage.schedule.batch_size, images) // world.size)
+        self._steps_per_epoch = images // (self._share * world.size)
+        self.wrong = torch.zeros(images, device=world.device)
+        """For each training image, 1 if it, or its adversarial copy, was misclassified when last seen."""
+        self._done = torch.zeros((), dtype=torch.int64)
+
+    def run(self) -> None:
+        """Train, from where an earlier run stopped if there was one."""
+        stage, setting, per_epoch = self._stage, self._setting, self._steps_per_epoch
+        if self._file.exists():
+            stored = load(self._file.read_bytes())
+            for name, tensor in self._state().items():
+                tensor.copy_(stored[name])
+        first, steps, saved = int(self._done), stage.schedule.epochs * per_epoch, time.monotonic()
+        hidden = None if setting.world.leads else True
+        for step in tqdm(range(first, steps), stage.name, steps, initial=first, disable=hidden, unit="step"):
+            epoch, place = divmod(step, per_epoch)
+            if step == first or not place:
+                setting.reseed(stage.name, "order", epoch)
+                order = torch.randperm(len(self.wrong))[: per_epoch * setting.world.size * self._share]
+                batches = order.view(per_epoch, setting.world.size, -1).to(setting.world.device)
+            loss = self._step(step, steps, batches[place])
+            last = place + 1 == per_epoch
+            if last and not loss.isfinite():
+                raise ParameterError(f"training the {stage.name} diverged; lower the recipe's learning_rate")
+            if setting.world.leads and last:
+                self._validate(epoch + 1, float(loss))
+            if setting.world.leads and (last or time.monotonic() > saved + SAVE_SECONDS):
+                write_whole(self._file, save({name: tensor.contiguous() for name, tensor in self._state().items()}))
+                saved = time.monotonic()
+
+    def _state(self) -> dict[str, Tensor]:
+        """The tensors themselves, not copies."""
+        momenta = {
+            f"momentum.{name}": self._optimiser.state[one]["momentum_buffer"]
+            for name, one in self._network.named_parameters()
+        }
+        weights: dict[str, Tensor] = self._network.state_dict(prefix="network.") | self.average.state_dict(
+            prefix="average."
+        )
+        return weights | momenta | {"wrong": self.wrong, "done": self._done}
+
+    def _step(self, step: int, steps: int, batch: Tensor) -> Tensor:
+        """`batch` has a row of places in the training set for each process."""
+        stage, setting, world = self._stage, self._setting, self._setting.world
+        setting.reseed(stage.name, step, world.rank)
+        rows = setting.rows.training[batch[world.rank]]
+        images, labels = augment(setting.rows.images(rows), setting.recipe.augmentation), setting.rows.classes[rows]
+        attacked = [stage.attack(self._target, images, labels)] if stage.attack else []
+        losses, wrong = self._objective(images, labels, *attacked)
+        loss: Tensor = (losses * stage.weights[batch[world.rank]]).mean()
+        self._optimiser.param_groups[0]["lr"] = learning_rate(stage.schedule, step, self._steps_per_epoch)
+        self._optimiser.zero_grad()
+        loss.backward()
+        self._optimiser.step()
+        # With equal statistics and errors in every process, the first one's state is the whole run's.
+        world.average(self._statistics)
+        self.wrong[batch.flatten()] = world.gather(wrong.float())
+        torch._foreach_lerp_(self._averaged, self._live, 1 / min(step + 1, 1 + stage.schedule.averaging * steps))
+        self._done += 1
+        return loss.detach()
+
+    def _validate(self, epoch: int, loss: float) -> None:
+        setting, classifier = self._setting, Classifier(self.average, self._stage.view)
+        rows = setting.rows.validation[: None if setting.world.device.type == "cuda" else CPU_VALIDATION_IMAGES]
+        images, labels = setting.rows.images(rows), setting.rows.classes[rows]
+        attack = PGD(Budget("l2", setting.recipe.adversary.validation_norm), steps=5)
+
+        def served(batch: Tensor) -> Tensor:
+            logits: Tensor = classifier(stretch(batch))
+            return logits
+
+        clean, robust = (
+            float((torch.cat([*map(served, tried.split(batch_size(images)))]).argmax(1) == labels).float().mean())
+            for tried in (images, craft(attack, served, images, labels))
+        )
+        with SummaryWriter(str(setting.workspace.curves / self._stage.name), purge_step=epoch) as curves:
+            for name, value in {"accuracy/clean": clean, "accuracy/robust": robust, "loss": loss}.items():
+                curves.add_scalar(name, value, epoch)
+        summary = f"{clean:.1%} clean and {robust:.1%} under {attack}, on {len(rows)} validation images"
+        log.info("%s, epoch %d of %d: %s", self._stage.name, epoch, self._stage.schedule.epochs, summary)

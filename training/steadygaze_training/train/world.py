@@ -1,0 +1,74 @@
+"""The processes of one run: this one alone, or those that `torchrun` started."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+from torch import Tensor, distributed, nn
+
+from steadygaze.errors import SteadygazeError
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def in_leader(self, work: Callable[[], None]) -> None:
+        """The first process does `work` while the others wait. If it is refused, all say so."""
+        refusal: list[SteadygazeError | None] = [None]
+        try:
+            if self.leads:
+                work()
+        except SteadygazeError as error:
+            refusal[0] = error
+        if self.size > 1:
+            distributed.broadcast_object_list(refusal)
+        if refusal[0]:
+            raise refusal[0]
+
+    def parallel(self, module: nn.Module) -> nn.Module:
+        if self.size == 1:
+            return module
+        return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False)
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """Give each tensor, in place, its mean over the processes."""
+        if self.size > 1:
+            flat = nn.utils.parameters_to_vector(tensors)
+            distributed.all_reduce(flat)
+            for tensor, mean in zip(tensors, (flat / self.size).split([one.numel() for one in tensors]), strict=True):
+                tensor.copy_(mean.view_as(tensor))
+
+    def gather(self, part: Tensor) -> Tensor:
+        """Every process's `part`, joined in the order of their ranks."""
+        if self.size == 1:
+            return part
+        parts = [torch.empty_like(part) for _ in range(self.size)]
+        distributed.all_gather(parts, part)
+        return torch.cat(parts)
+
+
+@contextmanager
+def joined_world() -> Iterator[World]:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if not distributed.is_available() or not distributed.is_torchelastic_launched():
+        yield World(device)
+        return
+    # The others wait while the first process decodes the data set, which can take hours.
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=12))
+    try:
+        yield World(device, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()
