@@ -92,9 +92,10 @@ class Trainer:
         self._file: Path = setting.workspace.state / f"{stage.name}.safetensors"
         objective = stage.objective.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._network: Network = objective.requires_grad_().train().network
-        self.average, twin = (copy.deepcopy(self._network).requires_grad_(False).eval() for _ in range(2))
+        self.average: Network = copy.deepcopy(self._network).requires_grad_(False).eval()
         """A moving average of the weights, which is the result."""
         # The attack runs on a frozen twin that shares the weights, so it computes no gradients for them.
+        twin = copy.deepcopy(self.average)
         twin.load_state_dict(self._network.state_dict(), assign=True)
         self._target: Any = Classifier(twin, stage.view)
         self._objective: Any = world.parallel(objective)
