@@ -59,6 +59,13 @@ def test_sigterm_finishes_every_accepted_request(workers):
         assert server.process.wait(30) == 0
 
 
+def test_a_client_that_never_finishes_cannot_hold_up_the_stop(toy):
+    with serving(toy, "--shutdown-timeout", 1, "--body-timeout", 600) as server, server.begin({"Content-Length": 9}):
+        server.http.get("/readyz")
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+
+
 @WORKERS
 def test_sighup_swaps_a_bundle_under_traffic_and_keeps_it_if_the_next_is_bad(toy, workers):
     old = Bundle.open(toy).version

@@ -1,7 +1,10 @@
 import asyncio
+import subprocess
+import sys
 import threading
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -10,10 +13,10 @@ from serving import eventually
 from steadygaze.bundle import Bundle
 from steadygaze.cpus import usable_cpus
 from steadygaze.engine import Engine
-from steadygaze.errors import BundleError, UnavailableError
+from steadygaze.errors import BundleError, DeviceError, UnavailableError
 from steadygaze.metrics import Metrics
 from steadygaze.replay import Replay
-from steadygaze.runtime import PADDED_SIZES, CpuRunner, PaddedRunner, Reading, join
+from steadygaze.runtime import PADDED_SIZES, CpuRunner, PaddedRunner, Reading, join, open_runner
 from steadygaze_training.defence import Defence
 from tiny import stripes
 
@@ -84,6 +87,29 @@ def test_the_replay_catches_a_fault_in_any_one_batch_size(size):
     replay.check(padded)
     with pytest.raises(BundleError, match="differently"):
         replay.check(faulty)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_runtime_that_lists_cuda_and_cannot_use_it_does_not_fall_back(monkeypatch):
+    monkeypatch.setattr("steadygaze.runtime._prepare_cuda", lambda: None)
+    with pytest.raises(DeviceError, match="CUDA does not work"):
+        open_runner(Bundle.open(DATA / "format-1").read("cuda.onnx"), "cuda", 16)
+
+
+def test_int8_weights_use_seven_bits_so_that_no_processor_saturates(shipped):
+    weights = onnx.load_from_string(shipped.read("cpu.onnx")).graph.initializer
+    int8 = [onnx.numpy_helper.to_array(one) for one in weights if one.data_type == onnx.TensorProto.INT8]
+    assert max(np.abs(array.astype(int)).max() for array in int8) in (63, 64)
+
+
+def test_the_decoders_threads_follow_the_usable_processors():
+    script = (
+        "import steadygaze.cpus; steadygaze.cpus.usable_cpus = lambda: 1; "
+        "from steadygaze.images import AvifImagePlugin, pi_heif; "
+        "print(AvifImagePlugin._get_default_max_threads(), pi_heif.options.DECODE_THREADS)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"1", b"1"]
 
 
 def test_a_lone_image_runs_at_once_and_batches_form_from_those_waiting():
