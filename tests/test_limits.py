@@ -69,9 +69,10 @@ def test_slow_bodies_time_out_and_meanwhile_take_no_place_in_the_queue(strict):
 
 def test_large_bodies_share_a_bounded_spool_that_small_ones_do_not_need(strict):
     headers, most = {"Content-Length": 2 * MEBIBYTE}, bytes(2 * MEBIBYTE - 1)
-    with strict.begin(headers, most):
-        eventually(lambda: strict.classify(most).status_code == 503)
-        assert strict.classify(CAT).status_code == 200
+    # Neither body ends, so they cannot take turns: one fits in the spool, and two do not.
+    unfinished = [strict.begin(headers, most) for _ in range(2)]
+    assert strict.classify(CAT).status_code == 200
+    assert 503 in [status_of(connection) for connection in unfinished]
     eventually(lambda: strict.classify(most).status_code == 415)
 
 
