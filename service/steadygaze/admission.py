@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from steadygaze.errors import OverloadedError
+from steadygaze.errors import UnavailableError
 from steadygaze.metrics import Metrics
 from steadygaze.settings import MEBIBYTE, Settings
 
@@ -80,4 +80,4 @@ class Admission:
 
     def shed(self, cause: str) -> NoReturn:
         self._metrics.shed.inc()
-        raise OverloadedError(f"{cause}; try again after the time in Retry-After")
+        raise UnavailableError(f"{cause}; try again after the time in Retry-After")

@@ -67,10 +67,6 @@ class UnavailableError(SteadygazeError):
     headers: ClassVar[dict[str, str]] = {"Retry-After": "1"}
 
 
-class OverloadedError(UnavailableError):
-    """The request was shed to keep the queue bounded."""
-
-
 def first_fault(error: ValidationError) -> str:
     """The first thing wrong in a document, as `where: what`."""
     fault = error.errors(include_input=False)[0]

@@ -13,6 +13,7 @@ from steadygaze.errors import ParameterError, SteadygazeError
 from steadygaze.schemas import Problem
 
 MEDIA_TYPE = "application/problem+json"
+NEEDS_KEY = {401: "The service has API keys, and the request has none of them."}
 
 
 def problem(status: int, detail: str) -> Problem:

@@ -12,14 +12,14 @@ from starlette.requests import ClientDisconnect
 from steadygaze.catalogue import Catalogue
 from steadygaze.errors import SteadygazeError, UnavailableError
 from steadygaze.pipeline import Pipeline
-from steadygaze.problems import documented, problem
+from steadygaze.problems import NEEDS_KEY, documented, problem
 from steadygaze.schemas import Answer, Batch, ClassifyOptions, Failure, HeatmapOptions
 from steadygaze.uploads import BATCH_WINDOW, Receiver, Upload
 
 FILE = {"type": "string", "format": "binary"}
 PROBLEMS = {
     400: "The multipart form is malformed.",
-    401: "The service has API keys, and the request has none of them.",
+    **NEEDS_KEY,
     404: "There is no such model.",
     408: "The body came too slowly.",
     413: "Too many bytes, pixels or files.",

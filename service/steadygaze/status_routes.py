@@ -6,11 +6,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from steadygaze.catalogue import Catalogue
 from steadygaze.errors import ForbiddenError, UnavailableError
 from steadygaze.metrics import Metrics
-from steadygaze.problems import documented
+from steadygaze.problems import NEEDS_KEY, documented
 from steadygaze.schemas import Models, Status
 from steadygaze.settings import Settings
-
-NEEDS_KEY = {401: "The service has API keys, and the request has none of them."}
 
 
 def status_routes(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> APIRouter:
