@@ -5,6 +5,7 @@ import logging
 import math
 import time
 import zlib
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -121,11 +122,19 @@ class Trainer:
 
     def run(self) -> None:
         """Train, from where an earlier run stopped if there was one."""
-        stage, setting, per_epoch = self._stage, self._setting, self._steps_per_epoch
+        stage, setting = self._stage, self._setting
         if self._file.exists():
             stored = load(self._file.read_bytes())
             for name, tensor in self._state().items():
                 tensor.copy_(stored[name])
+        with ExitStack() as stack:
+            # One writer for the whole run: TensorBoard orders files by name, which is not by age within a second.
+            folder, epoch = setting.workspace.curves / stage.name, int(self._done) // self._steps_per_epoch + 1
+            leads = setting.world.leads
+            self._train(stack.enter_context(SummaryWriter(str(folder), purge_step=epoch)) if leads else None)
+
+    def _train(self, curves: SummaryWriter | None) -> None:
+        stage, setting, per_epoch = self._stage, self._setting, self._steps_per_epoch
         first, steps, saved = int(self._done), stage.schedule.epochs * per_epoch, time.monotonic()
         hidden = None if setting.world.leads else True
         for step in tqdm(range(first, steps), stage.name, steps, initial=first, disable=hidden, unit="step"):
@@ -138,8 +147,8 @@ class Trainer:
             last = place + 1 == per_epoch
             if last and not loss.isfinite():
                 raise ParameterError(f"training the {stage.name} diverged; lower the recipe's learning_rate")
-            if setting.world.leads and last:
-                self._validate(epoch + 1, float(loss))
+            if curves and last:
+                self._validate(curves, epoch + 1, float(loss))
             if setting.world.leads and (last or time.monotonic() > saved + SAVE_SECONDS):
                 write_whole(self._file, save({name: tensor.contiguous() for name, tensor in self._state().items()}))
                 saved = time.monotonic()
@@ -175,7 +184,7 @@ class Trainer:
         self._done += 1
         return loss.detach()
 
-    def _validate(self, epoch: int, loss: float) -> None:
+    def _validate(self, curves: SummaryWriter, epoch: int, loss: float) -> None:
         setting, classifier = self._setting, Classifier(self.average, self._stage.view)
         rows = setting.rows.validation[: None if setting.world.device.type == "cuda" else CPU_VALIDATION_IMAGES]
         images, labels = setting.rows.images(rows), setting.rows.classes[rows]
@@ -189,8 +198,8 @@ class Trainer:
             float((torch.cat([*map(served, tried.split(batch_size(images)))]).argmax(1) == labels).float().mean())
             for tried in (images, craft(attack, served, images, labels))
         )
-        with SummaryWriter(str(setting.workspace.curves / self._stage.name), purge_step=epoch) as curves:
-            for name, value in {"accuracy/clean": clean, "accuracy/robust": robust, "loss": loss}.items():
-                curves.add_scalar(name, value, epoch)
+        for name, value in {"accuracy/clean": clean, "accuracy/robust": robust, "loss": loss}.items():
+            curves.add_scalar(name, value, epoch)
+        curves.flush()
         summary = f"{clean:.1%} clean and {robust:.1%} under {attack}, on {len(rows)} validation images"
         log.info("%s, epoch %d of %d: %s", self._stage.name, epoch, self._stage.schedule.epochs, summary)
