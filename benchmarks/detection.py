@@ -29,9 +29,9 @@ from steadygaze_training.attention import attention_shift
 from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.defence import Defence, to_images, to_pixels
 from steadygaze_training.export import split_data
-from steadygaze_training.fitting import FIT_ATTACKS, make_examples
+from steadygaze_training.fitting import make_examples
 from steadygaze_training.graphs import range_images
-from steadygaze_training.precision import to_int8
+from steadygaze_training.quantising import measure_activations, to_int8
 from steadygaze_training.squeezers import stretch
 from steadygaze_training.tracing import trace
 
@@ -163,8 +163,9 @@ def leave_families_out(bundle: Bundle, held_out: Path, fooling: list[tuple[Attac
     examples = make_examples(defence, to_images(split.fit.pixels), torch.from_numpy(split.truth))
     print_header("Family left out of the fit", "Fooled the sentinel", "Of those, flagged, %")
     for family in (FGSM, PGD, DeepFool):
-        defence.detector = examples.detector([attack for attack in FIT_ATTACKS if not isinstance(attack, family)])
-        graph = to_int8(trace(defence, manifest.input.size), range_images(split.fit.pixels)).SerializeToString()
+        defence.detector = examples.detector(without=family)
+        full = trace(defence, manifest.input.size)
+        graph = to_int8(full, measure_activations(full, range_images(split.fit.pixels))).SerializeToString()
         scores = bundle.calibration.scores | clean_scores({"cpu": CpuRunner(graph)}, split.calibration)
         scores["cuda"] = {"native": scores["cuda"]["native"]}
         with tempfile.TemporaryDirectory() as folder:

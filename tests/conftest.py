@@ -2,9 +2,10 @@ import shutil
 
 import pytest
 from hypothesis import settings
+from selenium import webdriver
 
 from pictures import DATA
-from serving import serving
+from serving import KEY, program, serving
 from steadygaze.bundle import Bundle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -31,7 +32,57 @@ def server():
         yield running
 
 
+@pytest.fixture(scope="session")
+def guarded():
+    """The shipped model behind a key, with low limits, withholding flagged labels."""
+    with serving("--on-flag", "withhold", "--max-files", 3, "--max-body-mib", 1, STEADYGAZE_API_KEYS=KEY) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def terse():
+    with serving("--reveal", "label", "--metrics-port", 0) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def stripes_folder(tmp_path_factory):
+    """Images that the stored toy has not seen."""
+    from tiny import write_classes
+
+    return write_classes(tmp_path_factory.mktemp("stripes"), 24, seed=77)
+
+
 @pytest.fixture
 def toy(tmp_path):
     """A copy of the stored toy bundle, to change."""
     return shutil.copytree(DATA / "format-1", tmp_path / "toy")
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    options = webdriver.ChromeOptions()
+    options.binary_location = program("chromium")
+    options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
+    for flag in (
+        "headless",
+        "no-sandbox",
+        "disable-background-networking",
+        "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.fixture
+def browser(chromium):
+    """Debian's Chromium, on an empty page of a laptop's size, in light mode, with an empty log."""
+    chromium.get("about:blank")
+    chromium.execute_cdp_cmd(
+        "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": "light"}]}
+    )
+    screen = {"width": 1200, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    chromium.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    chromium.get_log("browser")
+    return chromium

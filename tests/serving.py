@@ -16,12 +16,24 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from steadygaze import cli
+
+KEY = "open-sesame"
 COMMAND = [sys.executable, "-m", "steadygaze"]
 
 
 def steadygaze(*arguments, **environment):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
+
+
+def in_process(*arguments):
+    """Run a command without a new interpreter, which would import PyTorch again. Gives its exit status or message."""
+    try:
+        cli.main([*map(str, arguments)])
+    except SystemExit as stop:
+        return stop.code
+    return 0
 
 
 def one_line(result):

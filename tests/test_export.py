@@ -8,7 +8,7 @@ import torch
 from onnx import numpy_helper
 
 from pictures import ROOT, saved
-from serving import one_line, serving, steadygaze
+from serving import in_process, serving, steadygaze
 from steadygaze.bundle import Bundle
 from steadygaze.errors import BundleError, DataError
 from steadygaze.folders import find_labelled_images
@@ -18,7 +18,7 @@ from steadygaze_training import graphs
 from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.defence import Defence, to_images
 from steadygaze_training.export import ExportPlan, export
-from steadygaze_training.precision import to_int8
+from steadygaze_training.quantising import measure_activations, round_weights, to_int8
 from steadygaze_training.squeezers import VIEWS, stretch
 from steadygaze_training.tracing import trace
 from tiny import LABELS, stripes, write_checkpoints, write_classes
@@ -109,8 +109,8 @@ def test_a_bundle_holds_no_path_of_the_machine_that_made_it(exported, shipped, w
 
 
 def test_a_graph_that_loses_accuracy_gives_way_to_a_higher_precision(workshop, tmp_path, monkeypatch, caplog):
-    def ruinous_int8(model, pixels):
-        ruined = to_int8(model, pixels)
+    def ruinous_int8(model, activations):
+        ruined = to_int8(model, activations)
         for weight in ruined.graph.initializer:
             if weight.data_type == onnx.TensorProto.INT8:
                 weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * np.int8(0), weight.name))
@@ -127,10 +127,28 @@ def test_a_graph_that_loses_accuracy_gives_way_to_a_higher_precision(workshop, t
     assert "not adversarially trained" in card
 
 
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_rounded_weights_lie_on_the_grid_and_keep_the_mean_output(groups):
+    random = np.random.default_rng(0)
+    weights, bias, means = (random.normal(size=shape).astype(np.float32) for shape in ((8, 8 // groups, 3, 3), 8, 8))
+    rounded, corrected = round_weights(weights, bias, means)
+    steps = np.abs(weights).max((1, 2, 3), keepdims=True) / 64
+    assert np.allclose(rounded / steps, (rounded / steps).round(), atol=1e-3)
+    assert np.abs((rounded - weights) / steps).max() < 1
+    assert np.abs(((rounded - weights) / steps).sum((2, 3))).max() <= 0.501
+    flat = torch.tensor(means).view(1, 8, 1, 1).expand(1, 8, 3, 3)
+    before, after = (
+        torch.nn.functional.conv2d(flat, torch.tensor(kernel), torch.tensor(offset), groups=groups)
+        for kernel, offset in ((weights, bias), (rounded, corrected))
+    )
+    assert torch.allclose(before, after, atol=1e-4)
+
+
 def test_networks_that_share_their_weights_can_be_quantised(workshop):
     first, second = (Checkpoint.load(workshop / "sentinel.safetensors").network for _ in range(2))
     pixels, classes = stripes(30, seed=7)
-    graph = to_int8(trace(Defence(first, [second], [1], "raw"), 16), pixels)
+    full = trace(Defence(first, [second], [1], "raw"), 16)
+    graph = to_int8(full, measure_activations(full, pixels))
     assert np.mean(CpuRunner(graph.SerializeToString())(pixels).probabilities.argmax(1) == classes) > 0.8
 
 
@@ -161,5 +179,5 @@ def test_unusable_inputs_are_refused_with_the_cause(workshop, shipped, tmp_path)
 
 def test_a_file_that_is_no_checkpoint_is_one_line(workshop, tmp_path):
     (tmp_path / "notes.json").write_text(json.dumps({"not": "weights"}))
-    result = steadygaze("export", "--sentinel", tmp_path / "notes.json", "--data", workshop, "--out", tmp_path / "out")
-    assert "cannot read the checkpoint" in one_line(result)
+    result = in_process("export", "--sentinel", tmp_path / "notes.json", "--data", workshop, "--out", tmp_path / "out")
+    assert "cannot read the checkpoint" in result

@@ -3,8 +3,11 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from pictures import CAT, ROOT
 from serving import one_line, serving
+from steadygaze.cli import COMMANDS
 
 HEAVY = ("torch", "torchvision", "timm", "onnx", "safetensors", "steadygaze_training")
 WITHOUT_TRAINING = [
@@ -33,13 +36,17 @@ def test_the_wheel_serves_from_outside_the_checkout_without_pytorch(tmp_path):
     manifest.write_bytes(manifest.read_bytes().replace(b'"cat"', b'"cat from the wheel"'))
     with serving(command=WITHOUT_TRAINING, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")) as server:
         assert server.classify(CAT).json()["label"] == "cat from the wheel"
+        assert server.http.get("/page/page.js").is_success
 
 
 def test_a_training_command_without_its_extra_says_how_to_install_it():
-    assert "[train]" in one_line(subprocess.run([*WITHOUT_TRAINING, "export"], capture_output=True, text=True))
+    command = [*WITHOUT_TRAINING, "evaluate", "cifar10", "--data", "in", "--out", "out"]
+    assert "[train]" in one_line(subprocess.run(command, capture_output=True, text=True))
 
 
-def test_help_imports_no_large_library():
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "steadygaze", "--help"], capture_output=True)
-    assert b"calibrate" in result.stdout
-    assert not any(name in result.stderr for name in (b"numpy", b"pydantic", b"torch"))
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_imports_no_large_library(command):
+    words = [sys.executable, "-X", "importtime", "-m", "steadygaze", *command.split(), "--help"]
+    result = subprocess.run(words, capture_output=True, check=True)
+    assert result.stdout.startswith(f"usage: steadygaze {command}".encode())
+    assert not any(name in result.stderr for name in (b"numpy", b"torch", b"fastapi"))

@@ -1,7 +1,8 @@
 import pytest
 
 from steadygaze.errors import ParameterError
-from steadygaze_training.train.recipe import BUILT_IN, Recipe
+from steadygaze_training.names import BUILT_IN
+from steadygaze_training.train.recipe import Recipe
 from steadygaze_training.train.trainer import learning_rate
 
 
@@ -12,7 +13,7 @@ def load(tmp_path, text, encoding="utf-8"):
 
 def test_the_built_in_recipes_load_and_cifar10_has_the_shipped_networks(shipped):
     recipes = {name: Recipe.load(name) for name in BUILT_IN}
-    assert recipes.keys() == {"cifar10", "paper", "imagenet100", "finetune"}
+    assert recipes.keys() == {"cifar10", "paper", "imagenet100", "finetune", "small"}
     assert str(recipes["cifar10"].sentinel.network) == shipped.manifest.sentinel.architecture
     assert f"{recipes['cifar10'].members.network} with FPAS" == shipped.manifest.members[0].architecture
     assert (len(set(recipes["imagenet100"].data.classes)), recipes["imagenet100"].input.size) == (100, 224)
@@ -46,6 +47,7 @@ def test_epochs_sets_the_members_and_caps_the_other_stages():
         ('extends = "cifar10"\nsentinel.learning_rate = -1', "sentinel.learning_rate: Input should be greater"),
         ('extends = "cifar10"\nmembers.network.anl = true', "leave fpas and anl out"),
         ('extends = "finetune"\nmembers.network.name = "hf-hub:some/one"', "should match pattern"),
+        ('extends = "cifar10"\nmembers.lineup = [{ method = "adaad" }]', "needs members.teacher"),
         ('extends = "mine"', "not one of cifar10"),
         ("epochs: 3", "not TOML"),
         ("", "input: Field required"),

@@ -8,8 +8,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pictures import DATA, saved
-from serving import one_line, serving, steadygaze
+from serving import in_process, serving, steadygaze
 from steadygaze.bundle import Bundle
+from steadygaze.images import fingerprint
 from steadygaze_training.attacks.base import Budget, craft
 from steadygaze_training.attacks.gradient import PGD
 from steadygaze_training.defence import Defence, to_images, to_pixels
@@ -23,7 +24,7 @@ trainer.SAVE_SECONDS, write, saves = 0, trainer.write_whole, []
 
 def write_and_perhaps_die(path, content):
     write(path, content)
-    saves.append(path.stem)
+    saves.append(path.stem.split("-")[0])
     if saves.count(os.environ["STAGE"]) == 7:
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -69,14 +70,20 @@ def test_a_finished_run_leaves_a_card_and_its_curves_and_nothing_else(trained):
     workspace, card = trained.path.with_name("toy.training"), (trained.path / "README.md").read_text("utf-8")
     assert all(fact in card for fact in ("with FPAS", "with ANL", "DDN-3", "SAMME", "309 images"))
     assert [entry.name for entry in workspace.iterdir()] == ["curves"]
-    curves = EventAccumulator(str(workspace / "curves" / "anl")).Reload()
+    curves = EventAccumulator(str(workspace / "curves" / "anl-after-fpas")).Reload()
     clean, robust = (curves.Scalars(f"accuracy/{kind}") for kind in ("clean", "robust"))
     assert [point.step for point in clean] == [point.step for point in robust] == [1, 2, 3, 4, 5]
     assert clean[-1].value > 0.8
 
 
+def test_the_bundle_records_its_training_images_and_no_others(trained):
+    marks, calibration = set(map(fingerprint, stripes(420, seed=0)[0])), trained.calibration
+    assert len(trained.trained_on()) == 309
+    assert trained.trained_on() < marks - {*calibration.fitted_on, *calibration.calibrated_on}
+
+
 def test_a_finished_bundle_is_not_overwritten_unasked(trained, data):
-    assert "--overwrite" in one_line(steadygaze("train", RECIPE, "--data", data, "--out", trained.path))
+    assert "--overwrite" in in_process("train", RECIPE, "--data", data, "--out", trained.path)
     assert Bundle.open(trained.path).version == trained.version
 
 
@@ -85,10 +92,10 @@ def test_a_run_killed_in_mid_epoch_ends_exactly_as_the_unbroken_one(trained, dat
     for stage in ("fpas", "anl"):
         environment = os.environ | {"OMP_NUM_THREADS": "1", "STAGE": stage}
         assert subprocess.run([sys.executable, "-c", SAVING_EVERY_STEP, *arguments], env=environment).returncode == -9
-    assert "unfinished run with other seed" in one_line(steadygaze(*arguments, "--seed", 1))
+    assert "unfinished run with other seed" in in_process(*arguments, "--seed", 1)
     result = steadygaze(*arguments, OMP_NUM_THREADS="1")
     assert "resuming" in result.stderr
-    assert "fpas, epoch" not in result.stderr
+    assert "\nfpas, epoch" not in result.stderr
     resumed = Bundle.open(tmp_path / "toy")
     assert resumed.manifest.members == trained.manifest.members
     assert resumed.manifest.files == trained.manifest.files
@@ -103,11 +110,11 @@ def test_two_processes_train_one_bundle_together_with_the_papers_schedule(data, 
     command = [*torchrun, "--nproc-per-node", "2", "-m", "steadygaze", "train", recipe, "--data", data, "--epochs", "3"]
     result = subprocess.run([*command, "--out", tmp_path / "toy"], capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("anl, epoch 3 of 3") == result.stderr.count("wrote ") == 1
+    assert result.stderr.count("anl-after-fpas, epoch 3 of 3") == result.stderr.count("wrote ") == 1
     assert Bundle.open(tmp_path / "toy").manifest.graphs["cpu"].comparison.accuracy > 0.85
 
 
 def test_mistakes_are_refused_before_training_starts(data, tmp_path):
-    assert "--data" in one_line(steadygaze("train", "finetune", "--out", tmp_path / "out"))
-    assert "inside --data" in one_line(steadygaze("train", RECIPE, "--data", data, "--out", data / "model"))
+    assert "--data" in in_process("train", "finetune", "--out", tmp_path / "out")
+    assert "inside --data" in in_process("train", RECIPE, "--data", data, "--out", data / "model")
     assert not list(tmp_path.iterdir())

@@ -7,7 +7,7 @@ from io import BytesIO
 import numpy as np
 
 from steadygaze.bundle import Bundle
-from steadygaze.flag import DEFAULT_FALSE_ALARM_RATE
+from steadygaze.defaults import DEFAULT_FALSE_ALARM_RATE
 from steadygaze.images import Pixels, decode
 from steadygaze.runtime import INPUT, Reading
 from steadygaze.schemas import ClassifyOptions

@@ -16,8 +16,8 @@ groups:
 
       - alert: SteadygazeErrors
         expr: >-
-          (sum(rate(steadygaze_requests_total{route=~"/v1/.*", status=~"5.."}[5m])) - sum(rate(steadygaze_shed_total[5m])))
-          / sum(rate(steadygaze_requests_total{route=~"/v1/.*"}[5m])) > 0.01
+          (sum(rate(steadygaze_requests_total{route=~"/v1/.*|/v2/.*/infer", status=~"5.."}[5m])) - sum(rate(steadygaze_shed_total[5m])))
+          / sum(rate(steadygaze_requests_total{route=~"/v1/.*|/v2/.*/infer"}[5m])) > 0.01
         for: 5m
         labels:
           severity: critical
@@ -35,7 +35,7 @@ groups:
 
       - alert: SteadygazeShedding
         expr: >-
-          sum(rate(steadygaze_shed_total[5m])) / sum(rate(steadygaze_requests_total{route=~"/v1/.*"}[5m])) > 0.01
+          sum(rate(steadygaze_shed_total[5m])) / sum(rate(steadygaze_requests_total{route=~"/v1/.*|/v2/.*/infer"}[5m])) > 0.01
         for: 5m
         labels:
           severity: warning

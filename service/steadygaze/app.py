@@ -3,13 +3,14 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI
-from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from steadygaze.catalogue import Catalogue
 from steadygaze.gate import OPEN_PATHS, Gate
 from steadygaze.metrics import Metrics
+from steadygaze.open_inference.routes import open_inference_routes
+from steadygaze.page_routes import page_routes
 from steadygaze.pipeline import Pipeline
 from steadygaze.problems import on_http_error
 from steadygaze.routes import image_routes
@@ -28,14 +29,16 @@ def create_app(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> Fa
         redirect_slashes=False,
         exception_handlers={HTTPException: on_http_error},
     )
-    images = image_routes(catalogue, Receiver(settings, metrics), Pipeline(settings, metrics))
-    status = status_routes(catalogue, settings, metrics)
+    receiver, pipeline = Receiver(settings, metrics), Pipeline(settings, metrics)
+    images, status = image_routes(catalogue, receiver, pipeline), status_routes(catalogue, settings, metrics)
+    # OpenAPI leaves these out: one is a page, and the other has a specification of its own.
+    undescribed = [*open_inference_routes(catalogue, receiver, pipeline, settings), *page_routes()]
+    app.router.routes.extend(undescribed)
     app.include_router(images)
     app.include_router(status)
-    app.add_route("/", lambda _: RedirectResponse("docs"), include_in_schema=False)
-    paths = {route.path for route in (*images.routes, *status.routes) if isinstance(route, Route)}
     app.add_middleware(Shortcut, images.routes)
-    app.add_middleware(Gate, settings, metrics, paths | OPEN_PATHS)
+    routes = [route for route in (*images.routes, *status.routes, *undescribed) if isinstance(route, Route)]
+    app.add_middleware(Gate, settings, metrics, routes)
     if settings.api_keys:
         _document_keys(app)
     return app

@@ -13,17 +13,18 @@ from typing import Self
 from pydantic import ValidationError
 
 from steadygaze.card import model_card
+from steadygaze.defaults import SHIPPED
 from steadygaze.errors import BundleError, first_fault
 from steadygaze.manifest import (
     CALIBRATION_FILE,
     CARD_FILE,
+    FINGERPRINT_BYTES,
     FORMAT_VERSION,
     MANIFEST_FILE,
+    TRAINED_ON_FILE,
     Calibration,
     Manifest,
 )
-
-SHIPPED = "cifar10"
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ class Bundle:
     def read(self, name: str) -> bytes:
         """A file's content, checked again, because the folder may have been replaced since it was opened."""
         return _read(self.path, name, self.manifest)
+
+    def trained_on(self) -> set[str]:
+        """The fingerprints of the networks' training images, if the bundle records them."""
+        recorded = self.read(TRAINED_ON_FILE) if TRAINED_ON_FILE in self.manifest.files else b""
+        return set(recorded.hex(" ", FINGERPRINT_BYTES).split())
 
 
 def _read(path: Path, name: str, manifest: Manifest) -> bytes:

@@ -5,7 +5,7 @@ import logging
 import weakref
 
 from steadygaze.bundle import Bundle
-from steadygaze.errors import BundleError, SteadygazeError, UnknownModelError
+from steadygaze.errors import BundleError, SteadygazeError, UnavailableError, UnknownModelError
 from steadygaze.metrics import Metrics
 from steadygaze.model import ServedModel, load_model
 from steadygaze.settings import Settings
@@ -38,6 +38,10 @@ class Catalogue:
     @property
     def failed(self) -> list[str]:
         return [name for name, model in self._models.items() if model.engine.failed]
+
+    def check_ready(self) -> None:
+        if self.failed:
+            raise UnavailableError(f"the engine of {', '.join(self.failed)} has failed; the log says why")
 
     def get(self, name: str | None) -> ServedModel:
         """The model of that name, or the first."""

@@ -54,10 +54,13 @@ def _narrow(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey.clip(0, 255, out=grey).round(out=grey).astype(np.uint8))
 
 
-def profile_for_codes(start: bytes) -> bytes | None:
+def profile_in_header(start: bytes) -> bytes | None:
     """An ICC profile for a HEIC or AVIF file that names a wide gamut by its code, in the bytes `start`."""
     _, found, codes = start.partition(b"colrnclx")
-    primaries, curve = struct.unpack_from(">HH", codes) if found else (1, 1)
+    return profile_for_codes(*struct.unpack_from(">HH", codes)) if found else None
+
+
+def profile_for_codes(primaries: int, curve: int) -> bytes | None:
     if curve in HDR_CURVES:
         raise NotAnImageError(f"the image is HDR ({HDR_CURVES[curve]}), which has no one sRGB look; export it as SDR")
     if primaries not in WIDE_PRIMARIES:

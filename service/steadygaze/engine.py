@@ -47,7 +47,8 @@ class Engine:
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._awaited: set[asyncio.Future[Reading]] = set()
         self._busy_since: dict[int, float] = {}
-        self._broken, self._threads = False, threads
+        self._broken, self._thread_count = False, threads
+        self.threads: list[threading.Thread] = []
         opened: Future[int] = Future()
         self._spawn(lambda: self._open(open_runner, opened))
         self.width = threads * opened.result()
@@ -81,7 +82,8 @@ class Engine:
         self._jobs.put(None)
 
     def _spawn(self, work: Callable[[], None]) -> None:
-        threading.Thread(target=work, name=f"engine-{self._name}", daemon=True).start()
+        self.threads.append(threading.Thread(target=work, name=f"engine-{self._name}", daemon=True))
+        self.threads[-1].start()
 
     def _open(self, open_runner: Callable[[], Runner], opened: Future[int]) -> None:
         try:
@@ -90,7 +92,7 @@ class Engine:
         except Exception as error:
             opened.set_exception(error)
             return
-        for _ in range(self._threads - 1):
+        for _ in range(self._thread_count - 1):
             self._spawn(lambda: self._work(runner))
         opened.set_result(runner.max_batch)
         self._work(runner)
@@ -103,7 +105,7 @@ class Engine:
         """Wait for one job, and add this thread's share of those waiting. None once the engine is closed."""
         batch: list[Job] = []
         with suppress(Empty):
-            while not batch or len(batch) < min(limit, (len(batch) + self._jobs.qsize()) / self._threads):
+            while not batch or len(batch) < min(limit, (len(batch) + self._jobs.qsize()) / self._thread_count):
                 job = self._jobs.get(block=not batch)
                 if job is None:
                     self._jobs.put(None)

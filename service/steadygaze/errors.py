@@ -1,14 +1,15 @@
 """Every failure that a user can cause or cure. The message is one line that names both."""
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from pydantic import ValidationError
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class SteadygazeError(Exception):
     """Shown as one line by the command line, and as a problem document with `status` by the service."""
 
-    status: ClassVar[int] = 500
+    status: int = 500
     headers: ClassVar[dict[str, str]] = {}
 
 
@@ -25,6 +26,10 @@ class DeviceError(SteadygazeError):
 
 
 class BadRequestError(SteadygazeError):
+    status = 400
+
+
+class UnreadableFileError(SteadygazeError):
     status = 400
 
 
@@ -67,7 +72,15 @@ class UnavailableError(SteadygazeError):
     headers: ClassVar[dict[str, str]] = {"Retry-After": "1"}
 
 
-def first_fault(error: ValidationError) -> str:
+class ServiceError(SteadygazeError):
+    """A running service refused a request, with its own `status`; or it could not be reached."""
+
+    def __init__(self, message: str, status: int = 503) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def first_fault(error: "ValidationError") -> str:
     """The first thing wrong in a document, as `where: what`."""
     fault = error.errors(include_input=False)[0]
     return ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from steadygaze.errors import ParameterError
 from steadygaze.manifest import Arrival
 
-DEFAULT_FALSE_ALARM_RATE = 0.05
-
 
 def images_needed(false_alarm_rate: float) -> int:
     """The fewest clean images whose smallest p-value, 1 / (n + 1), reaches the rate."""
@@ -18,6 +16,16 @@ def images_needed(false_alarm_rate: float) -> int:
 def rate_spread(false_alarm_rate: float, images: int) -> float:
     """The standard deviation of the true false-alarm rate over draws of that many calibration images."""
     return math.sqrt(false_alarm_rate * (1 - false_alarm_rate) / (images + 2))
+
+
+def check_rate(false_alarm_rate: float, calibration: Arrival, images: int) -> None:
+    """Refuse a rate at which nothing could ever be flagged."""
+    if images < images_needed(false_alarm_rate):
+        raise ParameterError(
+            f"a false_alarm_rate of {false_alarm_rate:g} needs {images_needed(false_alarm_rate):,} "
+            f"{calibration} calibration images, and the model has {images:,}; use a rate of "
+            f"{math.ceil(1e6 / (images + 1)) / 1e6:g} or more, or run `steadygaze calibrate` on more images"
+        )
 
 
 class CleanScores:
@@ -37,11 +45,4 @@ class CleanScores:
         return (1 + at_or_above) / (len(clean) + 1)
 
     def check_rate(self, false_alarm_rate: float, calibration: Arrival) -> None:
-        """Refuse a rate at which nothing could ever be flagged."""
-        count = len(self._sorted[calibration])
-        if count < images_needed(false_alarm_rate):
-            raise ParameterError(
-                f"a false_alarm_rate of {false_alarm_rate:g} needs {images_needed(false_alarm_rate):,} "
-                f"{calibration} calibration images, and the model has {count:,}; use a rate of "
-                f"{math.ceil(1e6 / (count + 1)) / 1e6:g} or more, or run `steadygaze calibrate` on more images"
-            )
+        check_rate(false_alarm_rate, calibration, len(self._sorted[calibration]))

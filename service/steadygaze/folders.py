@@ -2,10 +2,10 @@
 
 import logging
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Self
 
@@ -20,6 +20,7 @@ from steadygaze.images import FORMAT_NAMES, FORMATS, Pixels, decode, fingerprint
 from steadygaze.manifest import Arrival, InputRule
 
 CHUNK = 256
+NAMES_SHOWN = 12
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,12 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
     return found
 
 
+def free_name(folder: Path, stem: str, suffix: str) -> Path:
+    """Never an existing file: it could be an original, or the copy of a namesake from another folder."""
+    names = (folder / (f"{stem}-{number}{suffix}" if number > 1 else f"{stem}{suffix}") for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
 def class_folders(root: Path) -> dict[str, Path]:
     """The folders in `root` by name, with accents composed, which macOS stores apart."""
     if not root.is_dir():
@@ -64,15 +71,26 @@ def class_folders(root: Path) -> dict[str, Path]:
     return {unicodedata.normalize("NFC", entry.name): entry for entry in _visible(root) if entry.is_dir()}
 
 
-def find_labelled_images(root: Path, labels: Sequence[str]) -> dict[Path, int]:
-    """The class index of each image in a folder of class folders."""
+def find_labelled_images(
+    root: Path, labels: Sequence[str], aliases: Mapping[str, int] | None = None
+) -> dict[Path, int]:
+    """The class index of each image in a folder of class folders, which may also be named by `aliases`."""
     folders = class_folders(root)
-    indices = {unicodedata.normalize("NFC", label): index for index, label in enumerate(labels)}
+    indices = dict(aliases or {}) | {unicodedata.normalize("NFC", label): index for index, label in enumerate(labels)}
     if not folders:
         raise DataError(f"{root} has no class folders, such as {root / labels[0]}")
     if unknown := sorted(folders.keys() - indices.keys()):
-        raise DataError(f"{root} has folders that are not classes of the model: {', '.join(unknown)}")
+        found = {indices.get(name) for name in folders}
+        absent = [label for index, label in enumerate(labels) if index not in found]
+        raise DataError(
+            f"{root} has folders that are not classes of the model: {_some(unknown)}"
+            + (f"; the model's classes without a folder are {_some(absent)}" if absent else "")
+        )
     return {path: indices[name] for name, folder in folders.items() for path in images_below(folder)}
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {len(names) - NAMES_SHOWN:,} more" if names[NAMES_SHOWN:] else "")
 
 
 def read_images(paths: Sequence[Path], rule: InputRule) -> Iterator[tuple[Path, Pixels, Arrival]]:
@@ -105,6 +123,10 @@ class ImageSet:
         rows = list(read_images(paths, rule))
         if not rows:
             raise DataError("none of the files is a readable image")
+        return cls.of(rows)
+
+    @classmethod
+    def of(cls, rows: Iterable[tuple[Path, Pixels, Arrival]]) -> Self:
         read, pixels, arrivals = zip(*rows, strict=True)
         return cls(list(read), np.stack(pixels), np.array(arrivals))
 

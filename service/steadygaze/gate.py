@@ -3,22 +3,26 @@
 import hmac
 import logging
 import re
+from collections.abc import Sequence
 from hashlib import sha256
 from secrets import token_hex
 from time import perf_counter
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from steadygaze.errors import SteadygazeError, UnauthorisedError
 from steadygaze.logs import request_id
 from steadygaze.metrics import Metrics
-from steadygaze.problems import error_response, problem_response
+from steadygaze.page_routes import FILES
+from steadygaze.problems import problem_response
 from steadygaze.settings import Settings
 
-OPEN_PATHS = {"/", "/healthz", "/readyz", "/docs", "/openapi.json"}
-QUIET_PATHS = {"/healthz", "/readyz", "/metrics"}
+PROBES = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
+OPEN_PATHS = {*PROBES, *FILES, "/docs", "/openapi.json"}
+QUIET_PATHS = {*PROBES, "/metrics"}
 USABLE_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 CLIENT_GONE = 499
 
@@ -28,8 +32,10 @@ log = logging.getLogger(__name__)
 class Gate:
     """ASGI middleware, so that a key is checked before anything reads the body."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics, routes: set[str]) -> None:
-        self._app, self._metrics, self._routes = app, metrics, routes
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics, routes: Sequence[Route]) -> None:
+        self._app, self._metrics = app, metrics
+        self._fixed = OPEN_PATHS | {route.path for route in routes if not route.param_convertors}
+        self._patterns = [route for route in routes if route.param_convertors]
         self._keys = [sha256(key.get_secret_value().encode()).digest() for key in settings.api_keys or ()]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,13 +61,13 @@ class Gate:
                 self._check_key(headers)
             await self._app(scope, receive, reply)
         except SteadygazeError as error:
-            await error_response(error)(scope, receive, reply)
+            await problem_response(scope["path"], error.status, str(error), error.headers)(scope, receive, reply)
         except ClientDisconnect:
             pass
         except Exception:
             log.exception("unexpected error")
             detail = f"the service failed; its log has the cause, under the request id {identifier}"
-            await problem_response(500, detail)(scope, receive, reply)
+            await problem_response(scope["path"], 500, detail)(scope, receive, reply)
         finally:
             self._record(scope, status, perf_counter() - start)
             request_id.reset(token)
@@ -77,7 +83,9 @@ class Gate:
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         # A path that is no route is the caller's own text: it could hold a key, or make series without end.
-        route = scope["path"] if scope["path"] in self._routes else "other"
+        route = scope["path"]
+        if route not in self._fixed:
+            route = next((one.path for one in self._patterns if one.path_regex.match(scope["path"])), "other")
         self._metrics.requests(route, status).inc()
         if status == 200:
             self._metrics.request_seconds(route).observe(seconds)

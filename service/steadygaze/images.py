@@ -12,17 +12,17 @@ import pi_heif
 from numpy.typing import NDArray
 from PIL import AvifImagePlugin, ExifTags, Image, UnidentifiedImageError
 
-from steadygaze.colour import flatten, profile_for_codes, to_srgb
+from steadygaze.colour import flatten, profile_in_header, to_srgb
 from steadygaze.cpus import usable_cpus
+from steadygaze.defaults import MAX_PIXELS
 from steadygaze.errors import DamagedImageError, NotAnImageError, SteadygazeError, TooLargeError
-from steadygaze.manifest import Arrival, InputRule
+from steadygaze.manifest import FINGERPRINT_BYTES, Arrival, InputRule
 
 Pixels = NDArray[np.uint8]
 """sRGB, (H, W, 3), or (N, H, W, 3) for several images."""
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
 FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF"
-MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_535
 PREVIEW_SIDE = 512
 MIN_WORKING_SIDE = 256
@@ -59,7 +59,7 @@ class Picture:
 
 
 def fingerprint(pixels: Pixels) -> str:
-    return hashlib.sha256(pixels.tobytes()).hexdigest()[:12]
+    return hashlib.sha256(pixels.tobytes()).digest()[:FINGERPRINT_BYTES].hex()
 
 
 def decode(file: BinaryIO, rule: InputRule, *, max_pixels: int = MAX_PIXELS) -> Picture:
@@ -75,16 +75,14 @@ class Header:
             raise DamagedImageError(f"the file is empty; send a {FORMAT_NAMES} image")
         with _blaming_the_file(file, max_pixels):
             image = Image.open(file, formats=FORMATS)
-        width, height = image.size
-        if width * height > max_pixels or max(width, height) > MAX_SIDE:
-            raise _too_large(f"is {width} × {height} pixels", max_pixels)
+        check_size(*image.size, max_pixels)
         self._file, self._image, self._rule, self._max_pixels = file, image, rule, max_pixels
         self._size = image.size
         self._coded_profile = None
         if image.format in ("HEIF", "AVIF") and not image.info.get("icc_profile"):
             file.seek(0)
             with _blaming_the_file(file, max_pixels):
-                self._coded_profile = profile_for_codes(file.read(2**16))
+                self._coded_profile = profile_in_header(file.read(2**16))
         # Down to four times the model's size, a cheap reduction does not change what the model sees.
         self._working_side = max(MIN_WORKING_SIDE, 4 * rule.size)
         drafted = image.draft(None, (self._working_side, self._working_side))
@@ -102,10 +100,10 @@ class Header:
             source.load()
             width, height = self._size if self._extent else source.size
             image = to_srgb(self._reduce(flatten(source)), source.info.get("icc_profile") or self._coded_profile)
-            orientation = _orientation(source)
-            if orientation in UPRIGHT:
-                image = image.transpose(UPRIGHT[orientation])
-                width, height = (height, width) if orientation >= 5 else (width, height)
+            turn = orientation(source)
+            if turn in UPRIGHT:
+                image = image.transpose(UPRIGHT[turn])
+                width, height = (height, width) if turn >= 5 else (width, height)
             picture = _frame(image, (width, height), self._rule)
             source.close()
             return picture
@@ -122,7 +120,7 @@ class Header:
         return image.resize(image.size, Image.Resampling.BICUBIC, (0, 0, width, height))
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
@@ -146,6 +144,11 @@ def _frame(image: Image.Image, size: tuple[int, int], rule: InputRule) -> Pictur
     square = image.resize((rule.size, rule.size), Image.Resampling.BICUBIC, box)
     preview = image.reduce(max(1, max(image.size) // PREVIEW_SIDE))
     return Picture(np.asarray(square), size, (left, top, side, side), preview)
+
+
+def check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels or max(width, height) > MAX_SIDE:
+        raise _too_large(f"is {width} × {height} pixels", max_pixels)
 
 
 def _too_large(fact: str, max_pixels: int) -> TooLargeError:

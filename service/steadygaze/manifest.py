@@ -9,7 +9,9 @@ MANIFEST_FILE = "manifest.json"
 CALIBRATION_FILE = "calibration.json"
 REPLAY_FILE = "replay.npz"
 FLAG_FILE = "flag.safetensors"
+TRAINED_ON_FILE = "trained-on.bin"
 CARD_FILE = "README.md"
+FINGERPRINT_BYTES = 6
 
 View = Literal["raw", "smoothed", "squeezed"]
 Device = Literal["cpu", "cuda"]
@@ -46,10 +48,14 @@ class Comparison(Record, frozen=True):
     accuracy: float
     pytorch_accuracy: float
     same_label: float
+    fp32_front: bool = False
+    """Whether the sentinel's first layers were kept out of int8."""
+    still_flagged: float | None = None
+    """Of the faintest attacks that PyTorch's flag catches, the share that this graph's does."""
 
     @property
     def form(self) -> str:
-        return self.precision + " factorised" * self.factorised
+        return self.precision + " factorised" * self.factorised + " after fp32 first layers" * self.fp32_front
 
 
 class Graph(Record, frozen=True):
@@ -65,6 +71,8 @@ class StoredNetwork(Record, frozen=True):
     architecture: str
     training: str
     vote: PositiveFloat = 1.0
+    weights_sha256: str | None = None
+    """Of the tensors alone, however a file stores them."""
 
 
 class Provenance(Record, frozen=True):

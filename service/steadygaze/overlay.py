@@ -25,19 +25,24 @@ def fitted_size(picture: Picture, side: int) -> tuple[int, int]:
     return width, height
 
 
-def overlay(picture: Picture, heatmap: Floats, side: int) -> Image.Image:
-    """The whole upright upload, with the map on the region that the model saw and the rest greyed."""
-    # A tiny upload is painted small and enlarged once, which is quicker and looks the same.
-    canvas = picture.preview.resize(fitted_size(picture, min(side, max(32, *picture.size))), Image.Resampling.BILINEAR)
+def paint(picture: Picture, heatmap: Floats, size: tuple[int, int]) -> Image.Image:
+    """A sheet of the picture's shape, with the map on the region that the model saw, and grey elsewhere."""
     left, top, width, height = picture.region
-    across, down = canvas.width / picture.size[0], canvas.height / picture.size[1]
-    corner = (int(left * across), int(top * down))
+    across, down = size[0] / picture.size[0], size[1] / picture.size[1]
     extent = (max(1, round(width * across)), max(1, round(height * down)))
     heat = Image.fromarray((heatmap * 255).round().astype(np.uint8)).resize(extent, Image.Resampling.BICUBIC)
     heat.putpalette(PALETTE)
-    paint = Image.new("RGB", canvas.size, UNSEEN)
-    paint.paste(heat, corner)
-    return Image.blend(canvas, paint, OPACITY).resize(fitted_size(picture, side), Image.Resampling.BILINEAR)
+    sheet = Image.new("RGB", size, UNSEEN)
+    sheet.paste(heat, (int(left * across), int(top * down)))
+    return sheet
+
+
+def overlay(picture: Picture, heatmap: Floats, side: int) -> Image.Image:
+    """The whole upright upload, under its map."""
+    # A tiny upload is painted small and enlarged once, which is quicker and looks the same.
+    canvas = picture.preview.resize(fitted_size(picture, min(side, max(32, *picture.size))), Image.Resampling.BILINEAR)
+    blended = Image.blend(canvas, paint(picture, heatmap, canvas.size), OPACITY)
+    return blended.resize(fitted_size(picture, side), Image.Resampling.BILINEAR)
 
 
 def jpeg(image: Image.Image, quality: int = 80) -> bytes:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from steadygaze.comparison import comparison
 from steadygaze.errors import ForbiddenError
@@ -26,7 +26,6 @@ from steadygaze.schemas import (
     Withheld,
 )
 from steadygaze.settings import Settings
-from steadygaze.uploads import Upload
 
 # Up to here, handing the work to a thread would cost more than the work.
 TINY_PIXELS, TINY_BYTES = 64 * 64, 2**13
@@ -35,6 +34,12 @@ HEATMAP_SIDE = 512
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
+
+
+class Upload(NamedTuple):
+    file: BinaryIO
+    count_as_large: Callable[[], None] = lambda: None
+    """Tells the queue that the image is a large one, and raises if there is no room for that."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,8 @@ class Finding:
 
 
 class Pipeline:
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings, self._metrics = settings, metrics
+    def __init__(self, settings: Settings, metrics: Metrics, *, logs_flags: bool = True) -> None:
+        self._settings, self._metrics, self._logs_flags = settings, metrics, logs_flags
         threads = worker_threads(settings)
         self._light = ThreadPoolExecutor(min(8, threads + 1), "light")
         # Large images queue apart, so they hold up no small one. The width of this lane bounds their memory.
@@ -56,7 +61,7 @@ class Pipeline:
         metrics.false_alarm_rate.set(settings.false_alarm_rate)
 
     async def classify(self, upload: Upload, model: ServedModel, options: ClassifyOptions) -> Answer:
-        finding = await self._examine(upload, model, options)
+        finding = await self.examine(upload, model, options)
         judge = model.judge
         if self._settings.reveal == "label":
             best = judge.prediction(finding.reading.probabilities)
@@ -64,7 +69,8 @@ class Pipeline:
             return LabelOnly.model_validate(judge.identity | {"label": label, "class_index": index})
         if finding.withheld:
             return Withheld.model_validate(judge.identity | {"label": None, "class_index": None, "flag": finding.flag})
-        tiny = options.heatmap != "overlay" or math.prod(finding.picture.size) <= TINY_PIXELS
+        small = math.prod(finding.picture.size) <= TINY_PIXELS
+        tiny = options.heatmap in ("grid", "none") or (options.heatmap == "overlay" and small)
         return await self._render(
             lambda: judge.describe(finding.reading, finding.picture, finding.flag, options), tiny=tiny
         )
@@ -75,7 +81,7 @@ class Pipeline:
 
     async def heatmap(self, upload: Upload, model: ServedModel, options: HeatmapOptions) -> bytes:
         """A JPEG to look at."""
-        finding = await self._examine(upload, model, options)
+        finding = await self.examine(upload, model, options)
         if finding.withheld:
             raise ForbiddenError("the image was flagged, so its label and maps are withheld")
 
@@ -88,7 +94,7 @@ class Pipeline:
 
         return await self._render(draw)
 
-    async def _examine(self, upload: Upload, model: ServedModel, options: ImageOptions) -> Finding:
+    async def examine(self, upload: Upload, model: ServedModel, options: ImageOptions) -> Finding:
         with self._metrics.timing("decode"):
             picture = await self._decode(upload, model)
         judge, own_rate = model.judge, options.false_alarm_rate
@@ -130,5 +136,6 @@ class Pipeline:
         self._metrics.predictions(name, "(withheld)" if withheld else label).inc()
         if flag.flagged:
             self._metrics.flags(name, flag.kind).inc()
+        if flag.flagged and self._logs_flags:
             fields = {"model": name, "label": label, "kind": flag.kind, "p_value": flag.p_value}
             log.warning("image flagged", extra={"fields": fields})

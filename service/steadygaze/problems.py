@@ -1,7 +1,7 @@
 """Every error as an RFC 9457 problem document."""
 
+import json
 from collections.abc import Mapping
-from http import HTTPStatus
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,23 +9,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from steadygaze.errors import ParameterError, SteadygazeError
+from steadygaze.errors import ParameterError
 from steadygaze.schemas import Problem
 
 MEDIA_TYPE = "application/problem+json"
 NEEDS_KEY = {401: "The service has API keys, and the request has none of them."}
 
 
-def problem(status: int, detail: str) -> Problem:
-    return Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
-
-
-def problem_response(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(problem(status, detail).model_dump_json(), status, headers, MEDIA_TYPE)
-
-
-def error_response(error: SteadygazeError) -> Response:
-    return problem_response(error.status, str(error), error.headers)
+def problem_response(path: str, status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    # The Open Inference Protocol's clients look for `error`.
+    extension = {"error": detail} if path.startswith("/v2") else {}
+    return Response(json.dumps(Problem.of(status, detail).model_dump() | extension), status, headers, MEDIA_TYPE)
 
 
 def bad_parameters(error: ValidationError) -> ParameterError:
@@ -39,7 +33,7 @@ def bad_parameters(error: ValidationError) -> ParameterError:
 
 async def on_http_error(request: Request, error: HTTPException) -> Response:
     detail = f"there is no {request.method} {request.scope['path'][:80]!r}; /docs lists the routes"
-    return problem_response(error.status_code, detail, error.headers)
+    return problem_response(request.scope["path"], error.status_code, detail, error.headers)
 
 
 def documented(meanings: Mapping[int, str]) -> dict[int | str, dict[str, Any]]:

@@ -1,20 +1,16 @@
 """The routes that take images."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect
 
 from steadygaze.catalogue import Catalogue
 from steadygaze.errors import SteadygazeError, UnavailableError
-from steadygaze.pipeline import Pipeline
-from steadygaze.problems import NEEDS_KEY, documented, problem
-from steadygaze.schemas import Answer, Batch, ClassifyOptions, Failure, HeatmapOptions
-from steadygaze.uploads import BATCH_WINDOW, Receiver, Upload
+from steadygaze.pipeline import Pipeline, Upload
+from steadygaze.problems import NEEDS_KEY, documented
+from steadygaze.schemas import Answer, Batch, ClassifyOptions, Failure, HeatmapOptions, Problem
+from steadygaze.uploads import Receiver, for_each, while_connected
 
 FILE = {"type": "string", "format": "binary"}
 PROBLEMS = {
@@ -44,26 +40,6 @@ def _json(document: BaseModel) -> Response:
     return Response(document.model_dump_json(), media_type="application/json")
 
 
-@asynccontextmanager
-async def _while_connected(request: Request) -> AsyncIterator[None]:
-    """Cancel the block, and with it the images that wait in a queue, if the client goes away."""
-
-    async def watch(deadline: asyncio.Timeout) -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        deadline.reschedule(0)
-
-    try:
-        async with asyncio.timeout(None) as deadline:
-            watcher = asyncio.create_task(watch(deadline))
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError as error:
-        raise ClientDisconnect from error
-
-
 def image_routes(catalogue: Catalogue, receiver: Receiver, pipeline: Pipeline) -> APIRouter:
     router = APIRouter(tags=["images"], responses=documented(PROBLEMS))
 
@@ -71,37 +47,27 @@ def image_routes(catalogue: Catalogue, receiver: Receiver, pipeline: Pipeline) -
     async def classify(request: Request, options: Annotated[ClassifyOptions, Query()]) -> Response:
         """Classify one image, sent as the multipart field `file` or as the raw body."""
         model = catalogue.get(options.model)
-        async with receiver.images(request) as (upload,), _while_connected(request):
+        async with receiver.images(request) as (upload,), while_connected(request):
             return _json(await pipeline.classify(upload, model, options))
 
     @router.post("/v1/classify/batch", response_model=Batch, openapi_extra=MANY_IMAGES)
     async def classify_batch(request: Request, options: Annotated[ClassifyOptions, Query()]) -> Response:
         """Classify each of the multipart `files`. A bad file fails alone."""
         model = catalogue.get(options.model)
-        if options.false_alarm_rate is not None:
-            # A rate too low for any file is the request's fault, not each file's.
-            counts = model.info.calibration_images
-            model.judge.check_rate(options.false_alarm_rate, max(counts, key=counts.__getitem__))
-        # Only a few files are under way at once, so that a lone request never waits for a whole batch.
-        window = asyncio.Semaphore(max(BATCH_WINDOW, model.engine.width))
+        # A rate too low for any file is the request's fault, not each file's.
+        model.info.check_rate(options.false_alarm_rate)
 
         async def classify_one(upload: Upload) -> Answer | Failure:
             try:
-                async with window:
-                    return await pipeline.classify(upload, model, options)
+                return await pipeline.classify(upload, model, options)
             except UnavailableError:
                 # That is no fault of the file's, so the request as a whole is told to come back.
                 raise
             except SteadygazeError as error:
-                return Failure(error=problem(error.status, str(error)))
+                return Failure(error=Problem.of(error.status, str(error)))
 
-        async with receiver.images(request, batch=True) as uploads, _while_connected(request):
-            tasks = [asyncio.create_task(classify_one(upload)) for upload in uploads]
-            try:
-                return _json(Batch(results=await asyncio.gather(*tasks)))
-            finally:
-                for task in tasks:
-                    task.cancel()
+        async with receiver.images(request, batch=True) as uploads, while_connected(request):
+            return _json(Batch(results=await for_each(classify_one, uploads, model.engine.width)))
 
     @router.post(
         "/v1/heatmap",
@@ -114,7 +80,7 @@ def image_routes(catalogue: Catalogue, receiver: Receiver, pipeline: Pipeline) -
         """Draw the Grad-CAM map on the upload."""
         pipeline.check_maps_allowed()
         model = catalogue.get(options.model)
-        async with receiver.images(request) as (upload,), _while_connected(request):
+        async with receiver.images(request) as (upload,), while_connected(request):
             return Response(await pipeline.heatmap(upload, model, options), media_type="image/jpeg")
 
     return router

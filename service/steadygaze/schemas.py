@@ -1,12 +1,15 @@
 """What the API takes and returns."""
 
-from typing import Annotated, Literal
+from http import HTTPStatus
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from steadygaze.flag import check_rate
 from steadygaze.manifest import Arrival, DefenceKind, Device, InputRule, Precision, View
 
 Kind = Literal["none", "attention_shift", "attention_attenuation"]
+HeatmapDetail = Literal["overlay", "grid", "layers", "none"]
 
 
 class Prediction(BaseModel):
@@ -34,6 +37,16 @@ class Views(BaseModel):
     squeezed: Prediction
 
 
+class Layers(BaseModel):
+    """JPEG data URLs of one size, to lay over each other: the upright upload, the label's map and the sentinel's."""
+
+    picture: str
+    answer: str
+    raw: str
+    smoothed: str
+    squeezed: str
+
+
 class Heatmap(BaseModel):
     grid: list[list[float]] = Field(
         description="Grad-CAM for the label, in rows from the top, 0 to 1. It covers `region`.",
@@ -44,9 +57,10 @@ class Heatmap(BaseModel):
         examples=[[75, 0, 300, 300]],
     )
     image: str | None = Field(
-        description="The map on the upload, as a data URL; null with `heatmap=grid`.",
+        description="The map on the upload, as a data URL; null unless `heatmap=overlay`.",
         examples=["data:image/jpeg;base64,/9j/4AAQ"],
     )
+    layers: Layers | None = Field(None, description="Only with `heatmap=layers`.", exclude_if=lambda one: one is None)
 
 
 class ModelIdentity(BaseModel):
@@ -93,6 +107,10 @@ class Problem(BaseModel):
     status: int = Field(examples=[415])
     detail: str = Field(description="The cause and the cure.", examples=["the file is not an image; send ..."])
 
+    @classmethod
+    def of(cls, status: int, detail: str) -> Self:
+        return cls(title=HTTPStatus(status).phrase, status=status, detail=detail)
+
 
 class Failure(BaseModel):
     """One file of a batch that could not be classified."""
@@ -112,6 +130,11 @@ class ModelInfo(ModelIdentity):
     device: Device
     precision: Precision
     calibration_images: dict[Arrival, int] = Field(examples=[{"native": 2000, "photo": 500}])
+
+    def check_rate(self, false_alarm_rate: float | None) -> None:
+        """Refuse a rate that is too low for any image."""
+        if false_alarm_rate is not None:
+            check_rate(false_alarm_rate, *max(self.calibration_images.items(), key=lambda item: item[1]))
 
 
 class Models(BaseModel):
@@ -134,7 +157,7 @@ class ImageOptions(BaseModel, frozen=True, extra="forbid"):
 
 class ClassifyOptions(ImageOptions, frozen=True):
     top_k: int = Field(5, ge=1, description="How many labels `top` lists, at most.")
-    heatmap: Literal["overlay", "grid", "none"] = Field("overlay", description="How much of the map to send.")
+    heatmap: HeatmapDetail = Field("overlay", description="How much of the map to send.")
 
 
 class HeatmapOptions(ImageOptions, frozen=True):

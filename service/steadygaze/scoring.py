@@ -29,9 +29,9 @@ def offline_runner(graph: bytes, device: Device, input_size: int) -> Runner:
         return CpuRunner(graph)
 
 
-def read_all(runner: Runner, pixels: Pixels, *, title: str) -> Reading:
-    """Read any number of images, with a progress bar."""
+def read_all(runner: Runner, pixels: Pixels, *, title: str | None = None) -> Reading:
+    """Read any number of images. With a `title`, show the progress."""
     batches = [pixels[start : start + runner.max_batch] for start in range(0, len(pixels), runner.max_batch)]
     with ThreadPoolExecutor(usable_cpus()) as pool:
         readings = (pool.map if isinstance(runner, CpuRunner) else map)(runner, batches)
-        return join(list(tqdm(readings, title, len(batches), leave=False, disable=None)))
+        return join(list(tqdm(readings, title, len(batches), leave=False, disable=None if title else True)))

@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from steadygaze.bundle import SHIPPED
-from steadygaze.flag import DEFAULT_FALSE_ALARM_RATE
-from steadygaze.images import MAX_PIXELS
+from steadygaze.defaults import DEFAULT_FALSE_ALARM_RATE, MAX_PIXELS, SHIPPED
 
 MEBIBYTE = 2**20
 

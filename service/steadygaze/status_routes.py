@@ -4,7 +4,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from steadygaze.catalogue import Catalogue
-from steadygaze.errors import ForbiddenError, UnavailableError
+from steadygaze.errors import ForbiddenError
 from steadygaze.metrics import Metrics
 from steadygaze.problems import NEEDS_KEY, documented
 from steadygaze.schemas import Models, Status
@@ -27,8 +27,7 @@ def status_routes(catalogue: Catalogue, settings: Settings, metrics: Metrics) ->
     @router.get("/readyz", responses=documented({503: "An engine has failed."}))
     async def readyz() -> Status:
         """Whether every model can classify."""
-        if catalogue.failed:
-            raise UnavailableError(f"the engine of {', '.join(catalogue.failed)} has failed; the log says why")
+        catalogue.check_ready()
         return Status()
 
     @router.get(

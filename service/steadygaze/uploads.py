@@ -1,29 +1,28 @@
-"""Receive a request's images, within the limits on size and time."""
+"""Receive a request's images within the limits on size and time, and hold them while its client waits."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from io import BytesIO
 from tempfile import SpooledTemporaryFile
-from typing import BinaryIO, NamedTuple, cast
+from typing import BinaryIO, TypeVar, cast
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from steadygaze.admission import LARGE_BODY, Admission
 from steadygaze.errors import BadRequestError, ParameterError, SlowBodyError, TooLargeError
 from steadygaze.metrics import Metrics
+from steadygaze.pipeline import Upload
 from steadygaze.settings import MEBIBYTE, Settings
 
 BATCH_WINDOW = 8
 """The places in the queue that one batch takes, however many files it has."""
 
-
-class Upload(NamedTuple):
-    file: BinaryIO
-    count_as_large: Callable[[], None]
-    """Tells the queue that the image is a large one, and raises if there is no room for that."""
+Result = TypeVar("Result")
+Unpack = Callable[[BinaryIO], list[BinaryIO]]
 
 
 class Parser(MultiPartParser):
@@ -67,11 +66,17 @@ class Receiver:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._settings, self._metrics = settings, metrics
         self._admission = Admission(settings, metrics)
+        self._unpacker = ThreadPoolExecutor(1, "unpacker")
 
     @asynccontextmanager
-    async def images(self, request: Request, *, batch: bool = False) -> AsyncIterator[list[Upload]]:
-        """The field `files` of a batch; else the field `file`, or the raw body. They hold places in the queue."""
-        multipart = request.headers.get("content-type", "").lower().startswith("multipart/form-data")
+    async def images(
+        self, request: Request, *, batch: bool = False, unpack: Unpack | None = None
+    ) -> AsyncIterator[list[Upload]]:
+        """The field `files` of a batch; else the field `file`, or the raw body. They hold places in the queue.
+
+        `unpack` takes a raw body apart into its images.
+        """
+        multipart = not unpack and request.headers.get("content-type", "").lower().startswith("multipart/form-data")
         if batch and not multipart:
             raise ParameterError("a batch is a multipart form; send each image in a field named 'files'")
         body = Body(request, self._settings.max_body_mib, self._admission)
@@ -86,6 +91,9 @@ class Receiver:
                 raise SlowBodyError(f"the body did not arrive within {seconds:g} s; send less, or faster") from error
             except OSError as error:
                 self._admission.shed(f"there is no room to hold the upload ({error.strerror})")
+            if unpack:
+                run, large = asyncio.get_running_loop().run_in_executor, body.size > LARGE_BODY
+                files = await run(self._unpacker, unpack, files[0]) if large else unpack(files[0])
             with self._admission.place(min(len(files), BATCH_WINDOW), body.size) as count_as_large:
                 yield [Upload(file, count_as_large) for file in files]
 
@@ -117,3 +125,39 @@ async def _raw(body: Body, stack: AsyncExitStack) -> list[BinaryIO]:
     async for chunk in body.chunks():
         await upload.write(chunk)
     return [upload.file]
+
+
+@asynccontextmanager
+async def while_connected(request: Request) -> AsyncIterator[None]:
+    """Cancel the block, and with it the images that wait in a queue, if the client goes away."""
+
+    async def watch(deadline: asyncio.Timeout) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch(deadline))
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError as error:
+        raise ClientDisconnect from error
+
+
+async def for_each(work: Callable[[Upload], Awaitable[Result]], uploads: list[Upload], width: int) -> list[Result]:
+    """Only a few files are under way at once, so that a lone request never waits for a whole batch."""
+    window = asyncio.Semaphore(max(BATCH_WINDOW, width))
+
+    async def in_turn(upload: Upload) -> Result:
+        async with window:
+            return await work(upload)
+
+    tasks = [asyncio.create_task(in_turn(upload)) for upload in uploads]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

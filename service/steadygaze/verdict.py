@@ -3,17 +3,19 @@
 from base64 import b64encode
 
 import numpy as np
+from PIL import Image
 
 from steadygaze.bundle import Bundle
 from steadygaze.flag import CleanScores
 from steadygaze.images import Picture
 from steadygaze.manifest import VIEW_NAMES, Arrival, Device
-from steadygaze.overlay import jpeg, overlay
+from steadygaze.overlay import fitted_size, jpeg, overlay, paint
 from steadygaze.runtime import Floats, Reading
-from steadygaze.schemas import Classification, ClassifyOptions, Flag, Heatmap, Kind, Prediction, Views
+from steadygaze.schemas import Classification, ClassifyOptions, Flag, Heatmap, Kind, Layers, Prediction, Views
 
 OVERLAY_SIDE = 256
 MOST_ENLARGED = 2
+LAYER_SIDE = 512
 
 
 class Judge:
@@ -59,13 +61,22 @@ class Judge:
         views = dict(zip(VIEW_NAMES, map(self.prediction, reading.view_probabilities), strict=True))
         heatmap = None
         if options.heatmap != "none":
-            image = _data_url(picture, reading.heatmap) if options.heatmap == "overlay" else None
+            side = min(OVERLAY_SIDE, MOST_ENLARGED * max(picture.size))
+            image = _data_url(overlay(picture, reading.heatmap, side)) if options.heatmap == "overlay" else None
+            layers = _layers(picture, reading) if options.heatmap == "layers" else None
             grid = reading.heatmap.astype(float).round(4).tolist()
-            heatmap = Heatmap(grid=grid, region=picture.region, image=image)
+            heatmap = Heatmap(grid=grid, region=picture.region, image=image, layers=layers)
         fields = {"top": top, "flag": flag, "views": Views.model_validate(views), "heatmap": heatmap}
         return Classification.model_validate(self.identity | vars(top[0]) | fields)
 
 
-def _data_url(picture: Picture, heatmap: Floats) -> str:
-    side = min(OVERLAY_SIDE, MOST_ENLARGED * max(picture.size))
-    return "data:image/jpeg;base64," + b64encode(jpeg(overlay(picture, heatmap, side))).decode()
+def _layers(picture: Picture, reading: Reading) -> Layers:
+    size = fitted_size(picture, LAYER_SIDE)
+    maps = {"answer": reading.heatmap} | dict(zip(VIEW_NAMES, reading.view_heatmaps, strict=True))
+    sheets = {name: paint(picture, heatmap, size) for name, heatmap in maps.items()}
+    sheets["picture"] = picture.preview.resize(size, Image.Resampling.BICUBIC)
+    return Layers(**{name: _data_url(sheet) for name, sheet in sheets.items()})
+
+
+def _data_url(image: Image.Image) -> str:
+    return "data:image/jpeg;base64," + b64encode(jpeg(image)).decode()

@@ -1,5 +1,6 @@
 """A checkpoint: one network as a safetensors file, with what it takes to rebuild it in the metadata."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save
 
 from steadygaze.errors import BundleError, first_fault
 from steadygaze.manifest import InputRule, Record
+from steadygaze_training.files import write_whole
 from steadygaze_training.networks.base import Network
 from steadygaze_training.networks.convnet import ConvNet
 from steadygaze_training.networks.pretrained import Pretrained
@@ -20,10 +22,12 @@ from steadygaze_training.networks.wide_resnet import WideResNet
 CHECKPOINT_VERSION: Final = 1
 METADATA_KEY = "steadygaze"
 
+AnyNetwork = WideResNet | ConvNet | Pretrained
+
 
 class Description(Record, frozen=True):
     format_version: Literal[1] = CHECKPOINT_VERSION
-    architecture: WideResNet | ConvNet | Pretrained = Field(discriminator="kind")
+    architecture: AnyNetwork = Field(discriminator="kind")
     labels: list[str] = Field(min_length=2)
     input: InputRule
     training: str
@@ -54,10 +58,18 @@ class Checkpoint:
             raise BundleError(f"cannot read the checkpoint {path}: {error}") from error
         return cls(description, network.eval().requires_grad_(False))
 
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the weights and the normalisation."""
+        digest = hashlib.sha256()
+        for tensor in (*self.network.state_dict().values(), self.network.mean, self.network.std):
+            digest.update(tensor.cpu().numpy().tobytes() if tensor.is_floating_point() else b"")
+        return digest.hexdigest()
+
     def save(self, path: Path) -> None:
         """Write the file. A tensor is stored in fp16 only where that loses nothing."""
         tensors = {}
         for name, tensor in self.network.state_dict().items():
             lossless = tensor.is_floating_point() and torch.equal(tensor.half().float(), tensor)
             tensors[name] = (tensor.half() if lossless else tensor).contiguous()
-        path.write_bytes(save(tensors, {METADATA_KEY: self.description.model_dump_json()}))
+        write_whole(path, save(tensors, {METADATA_KEY: self.description.model_dump_json()}))

@@ -1,7 +1,7 @@
 """All of the arithmetic of one request, from 8-bit pixels on. Attacks run it, and export traces it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from safetensors.torch import load
@@ -22,6 +22,8 @@ from steadygaze_training.squeezers import VIEWS, stretch
 
 FAINT_CONTRAST = 3 / 255
 
+Module = TypeVar("Module", bound=nn.Module)
+
 
 class Analysis(NamedTuple):
     logits: Tensor
@@ -41,6 +43,12 @@ def to_images(pixels: Pixels | Tensor) -> Tensor:
 
 def to_pixels(images: Tensor) -> Pixels:
     return (images * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+def accelerated(module: Module) -> Module:
+    """Move to the GPU if there is one, in the memory layout that convolutions run fastest in."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
 
 class Defence(nn.Module):
@@ -66,11 +74,6 @@ class Defence(nn.Module):
             apply_factors(defence, load(bundle.read(factors)))
         return defence
 
-    def accelerated(self) -> Self:
-        """Move to the GPU if there is one, in the memory layout that convolutions run fastest in."""
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
-
     @property
     def device(self) -> torch.device:
         return self.sentinel.mean.device
@@ -80,9 +83,9 @@ class Defence(nn.Module):
         logits: Tensor = self.sentinel(stretch(images))
         return logits
 
-    def answer_logits(self, images: Tensor) -> Tensor:
-        """The logits that decide the label."""
-        logits: Tensor = (self.ensemble or self.sentinel)(VIEWS[self.view](stretch(images)))
+    def answer_logits(self, images: Tensor, *, network: Network | None = None, view: View | None = None) -> Tensor:
+        """The logits that decide the label, or that would if `network` or `view` decided."""
+        logits: Tensor = (network or self.ensemble or self.sentinel)(VIEWS[view or self.view](stretch(images)))
         return logits
 
     def analyse(self, images: Tensor) -> Analysis:

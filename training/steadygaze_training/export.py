@@ -1,11 +1,12 @@
 """From checkpoints to a bundle: fit the flag, make and check the graphs, and calibrate on each."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -14,12 +15,13 @@ from safetensors.torch import save
 
 from steadygaze.bundle import seal, staged
 from steadygaze.calibration import calibratable, clean_scores, describe_rate
+from steadygaze.defaults import DEFAULT_FALSE_ALARM_RATE
 from steadygaze.errors import BundleError, DataError
-from steadygaze.flag import DEFAULT_FALSE_ALARM_RATE
 from steadygaze.folders import ImageSet
 from steadygaze.manifest import (
     DEVICES,
     FLAG_FILE,
+    TRAINED_ON_FILE,
     Calibration,
     InputRule,
     Manifest,
@@ -30,8 +32,8 @@ from steadygaze.manifest import (
 from steadygaze.replay import record_replay
 from steadygaze.scoring import offline_runner
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence import Defence, to_images
-from steadygaze_training.fitting import FIT_ATTACKS, make_examples
+from steadygaze_training.defence import Defence, accelerated, to_images
+from steadygaze_training.fitting import make_examples
 from steadygaze_training.graphs import Classes, GraphMaker
 
 FEWEST_IMAGES = 60
@@ -50,6 +52,8 @@ class ExportPlan:
     """Files that none of the networks was trained on, and their classes."""
     photos: Sequence[Path] = ()
     """More images to calibrate on, without labels."""
+    trained_on: Collection[str] = ()
+    """The fingerprints of the training images, so that an evaluation can warn of them."""
     factorise: bool = True
     notes: str = ""
     seed: int = 0
@@ -86,8 +90,9 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
         (folder / FLAG_FILE).write_bytes(save(defence.detector.state_dict()))
 
         log.info("making the graphs")
-        pytorch = examples.clean.logits.argmax(1).cpu().numpy()
-        maker = GraphMaker(defence, split.fit.pixels, truth=split.truth, pytorch=pytorch, factorise=plan.factorise)
+        maker = GraphMaker(
+            defence, split.fit.pixels, truth=split.truth, faintest=examples.faintest, factorise=plan.factorise
+        )
         graphs = {device: maker.write(device, folder) for device in DEVICES}
         runners = {
             device: offline_runner((folder / graph.file).read_bytes(), device, description.input.size)
@@ -103,15 +108,23 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
             labels=description.labels,
             input=description.input,
             view=plan.view,
-            sentinel=_store(folder / "sentinel.safetensors", plan.sentinel),
+            sentinel=store_network(folder / "sentinel.safetensors", plan.sentinel),
             members=[
-                _store(folder / f"member-{number}.safetensors", member, vote)
+                store_network(folder / f"member-{number}.safetensors", member, vote)
                 for number, (member, vote) in enumerate(zip(plan.members, plan.votes, strict=True), 1)
             ],
             graphs=graphs,
             shift_threshold=examples.shift_threshold,
-            provenance=_provenance(plan, len(split.fit)),
+            provenance=Provenance(
+                **made_now(),
+                seed=plan.seed,
+                fit_images=len(split.fit),
+                fit_attacks=[str(attack) for attack in examples.fooled],
+                notes=plan.notes,
+            ),
         )
+        if plan.trained_on:
+            (folder / TRAINED_ON_FILE).write_bytes(bytes.fromhex("".join(sorted(plan.trained_on))))
         seal(folder, manifest, calibration)
     for arrival, count in calibration.counts.items():
         log.info(describe_rate(arrival, count, DEFAULT_FALSE_ALARM_RATE))
@@ -123,27 +136,26 @@ def _assemble(plan: ExportPlan) -> Defence:
         if (member.description.labels, member.description.input) != (expected.labels, expected.input):
             raise BundleError(f"member {number} has other labels or another input size than the sentinel")
     members = [member.network for member in plan.members]
-    defence = Defence(plan.sentinel.network, members, plan.votes, plan.view).accelerated()
+    defence = accelerated(Defence(plan.sentinel.network, members, plan.votes, plan.view))
     blank = torch.zeros(1, 3, expected.input.size, expected.input.size, device=defence.device)
     if len({member.features(blank).shape[2:] for member in members}) > 1:
         raise BundleError("the members' last feature maps differ in size, so their heatmaps cannot be added")
     return defence
 
 
-def _store(path: Path, checkpoint: Checkpoint, vote: float = 1.0) -> StoredNetwork:
+def store_network(path: Path, checkpoint: Checkpoint, vote: float = 1.0) -> StoredNetwork:
     checkpoint.save(path)
     description = checkpoint.description
     return StoredNetwork(
-        file=path.name, architecture=str(description.architecture), training=description.training, vote=vote
+        file=path.name,
+        architecture=str(description.architecture),
+        training=description.training,
+        vote=vote,
+        weights_sha256=checkpoint.digest,
     )
 
 
-def _provenance(plan: ExportPlan, fit_images: int) -> Provenance:
-    return Provenance(
-        created=datetime.now(UTC).date().isoformat(),
-        versions={name: version(name) for name in ("steadygaze", "torch")} | {"onnxruntime": onnxruntime.__version__},
-        seed=plan.seed,
-        fit_images=fit_images,
-        fit_attacks=[str(attack) for attack in FIT_ATTACKS],
-        notes=plan.notes,
-    )
+def made_now() -> dict[str, Any]:
+    """The part of a bundle's provenance that says when and with what it was made."""
+    versions = {name: version(name) for name in ("steadygaze", "torch")} | {"onnxruntime": onnxruntime.__version__}
+    return {"created": datetime.now(UTC).date().isoformat(), "versions": versions}

@@ -1,9 +1,10 @@
 """Make the clean and attacked examples that the flag is fitted on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from io import BytesIO
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -18,30 +19,40 @@ from steadygaze_training.defence import Analysis, Defence, to_images, to_pixels
 from steadygaze_training.detector import Detector
 from steadygaze_training.squeezers import squeeze_bits
 
-FIT_ATTACKS: tuple[Attack, ...] = (
-    FGSM(Budget("linf", 8 / 255)),
-    PGD(Budget("linf", 8 / 255), steps=5),
-    PGD(Budget("linf", 2 / 255), steps=10),
-    PGD(Budget("l2", 0.5), steps=10),
-    DeepFool(),
-)
 FEWEST_FOOLED = 10
+MOST_UNDONE = 0.3
+LARGEST_SMALL_SIZE = 64
+ATTACKED_PIXELS = 64 * 224 * 224
+"""For each attack. It bounds the time that large images take."""
+
+
+def fit_attacks(size: int) -> tuple[Attack, ...]:
+    """Larger images give an attacker more pixels to work with, and fall to smaller changes in fewer steps."""
+    if size <= LARGEST_SMALL_SIZE:
+        loud, quiet = Budget("linf", 8 / 255), Budget("linf", 2 / 255)
+        return FGSM(loud), PGD(loud, 5), PGD(quiet, 10), PGD(Budget("l2", 0.5), 10), DeepFool()
+    loud, quiet = Budget("linf", 4 / 255), Budget("linf", 1 / 255)
+    return FGSM(loud), PGD(loud, 3), PGD(quiet, 5), PGD(Budget("l2", 1.0), 5), DeepFool()
 
 
 def degrade(images: Tensor) -> Tensor:
     """A harmless copy of each image: a third recompressed, a third noisy and a third dark."""
     copies = images.clone()
-    copies[0::3] = torch.cat([_recompress(pixels) for pixels in to_pixels(images[0::3])]).to(images.device)
+    copies[0::3] = recompress(images[0::3])
     noisy, dark = copies[1::3], copies[2::3]
     noisy += torch.randn_like(noisy) * per_image(noisy.new_empty(len(noisy)).uniform_(1 / 255, 5 / 255))
     dark *= per_image(dark.new_empty(len(dark)).uniform_(0.25, 0.75))
     return squeeze_bits(copies.clamp(0, 1), 8)
 
 
-def _recompress(pixels: Pixels) -> Tensor:
-    file = BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", quality=int(torch.randint(70, 96, ())))
-    return to_images(decode(file, InputRule(size=len(pixels))).pixels[None])
+def recompress(images: Tensor, quality: int | None = None) -> Tensor:
+    """Each image after a trip through JPEG, by default at a random quality from 70 to 95."""
+    copies = []
+    for pixels in to_pixels(images):
+        file = BytesIO()
+        Image.fromarray(pixels).save(file, "JPEG", quality=quality or int(torch.randint(70, 96, ())))
+        copies.append(decode(file, InputRule(size=len(pixels))).pixels)
+    return to_images(np.stack(copies)).to(images.device)
 
 
 @dataclass(frozen=True)
@@ -50,9 +61,15 @@ class Examples:
     degraded: Analysis
     fooled: Mapping[Attack, Analysis]
     """For each attack, the images on which it turned the sentinel from right to wrong."""
+    faintest: Pixels
+    """Those of DeepFool themselves."""
+    weakened: Tensor
+    """For large images, the signals of DeepFool's with part of the change undone, as an int8 graph's rounding does."""
 
-    def detector(self, attacks: Sequence[Attack] = FIT_ATTACKS) -> Detector:
-        attacked = torch.cat([self.fooled[attack].signals for attack in attacks])
+    def detector(self, *, without: type | tuple[()] = ()) -> Detector:
+        """Fit the flag, on all attacks but those of the family `without`."""
+        signals = [one.signals for attack, one in self.fooled.items() if not isinstance(attack, without)]
+        attacked = torch.cat(signals if without is DeepFool else [*signals, self.weakened])
         return Detector.fit(torch.cat([self.clean.signals, self.degraded.signals]), attacked)
 
     @property
@@ -75,11 +92,20 @@ def make_examples(defence: Defence, images: Tensor, labels: Tensor) -> Examples:
             f"the sentinel is right on only {int(right.sum())} of {len(images)} images, and the flag needs "
             f"{FEWEST_FOOLED}; check that the class folders match what it was trained on"
         )
-    fooled = {}
-    for attack in FIT_ATTACKS:
-        analysis = defence.analyse_all(craft(attack, defence.sentinel_logits, images[right], labels[right]))
-        wrong = analysis.view_logits[:, 0].argmax(1) != labels[right]
+    fooled, size = {}, images.shape[-1]
+    order, most = right.nonzero()[:, 0], max(64, ATTACKED_PIXELS // size**2)
+    for attack in fit_attacks(size):
+        chosen, order = order[:most], order.roll(-most) if most < len(order) else order
+        attacked = craft(attack, defence.sentinel_logits, images[chosen], labels[chosen])
+        analysis = defence.analyse_all(attacked)
+        wrong = analysis.view_logits[:, 0].argmax(1) != labels[chosen]
         fooled[attack] = Analysis(*(output[wrong] for output in analysis))
+        if isinstance(attack, DeepFool):
+            faintest, originals = attacked[wrong], images[chosen][wrong]
     if sum(len(analysis.signals) for analysis in fooled.values()) < FEWEST_FOOLED:
         raise DataError("hardly any attack fools the sentinel; use a network without adversarial training")
-    return Examples(clean, defence.analyse_all(degrade(images)), fooled)
+    weakened = clean.signals[:0]
+    if size > LARGEST_SMALL_SIZE and len(faintest):
+        undone = torch.rand_like(faintest) < MOST_UNDONE * per_image(torch.rand(len(faintest), device=images.device))
+        weakened = defence.analyse_all(torch.where(undone, originals, faintest)).signals
+    return Examples(clean, defence.analyse_all(degrade(images)), fooled, to_pixels(faintest), weakened)

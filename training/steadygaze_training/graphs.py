@@ -3,13 +3,15 @@
 import copy
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
 from numpy.typing import NDArray
+from safetensors.numpy import save as save_arrays
 from safetensors.torch import save
 from torch import Tensor
 
@@ -17,19 +19,24 @@ from steadygaze.errors import BundleError
 from steadygaze.images import Pixels
 from steadygaze.manifest import Comparison, Device, Graph, Precision
 from steadygaze.scoring import offline_runner, read_all
-from steadygaze_training.attacks.base import Budget, craft
+from steadygaze_training.attacks.base import Budget, craft, in_batches
 from steadygaze_training.attacks.gradient import FGSM
 from steadygaze_training.defence import Defence, to_images, to_pixels
 from steadygaze_training.factorising import apply_factors, factorise, factors_of
-from steadygaze_training.fitting import degrade
-from steadygaze_training.precision import to_fp16, to_int8
+from steadygaze_training.fitting import LARGEST_SMALL_SIZE, degrade
+from steadygaze_training.precision import to_fp16
+from steadygaze_training.quantising import Activations, measure_activations, sparing_the_front, to_int8
 from steadygaze_training.squeezers import VIEWS, stretch
 from steadygaze_training.tracing import trace
 
+ACTIVATIONS_FILE = "cpu-activations.safetensors"
 MOST_ACCURACY_LOST = 0.01
 FACTORISED_SAME_LABEL = 0.98
 TUNING_IMAGES = 300
 RANGE_IMAGES = 128
+ENOUGH_COMPARED = 400
+FAINT_IMAGES = 64
+FEWEST_STILL_FLAGGED = 0.5
 # Factorising holds a layer's output for every tuning image at once.
 LARGEST_FACTORISED_SIZE = 64
 
@@ -42,6 +49,8 @@ class Candidate:
     precision: Precision
     model: onnx.ModelProto
     factors: dict[str, Tensor] = field(default_factory=dict)
+    activations: Activations = field(default_factory=dict)
+    fp32_front: bool = False
 
 
 def range_images(pixels: Pixels) -> Pixels:
@@ -50,15 +59,25 @@ def range_images(pixels: Pixels) -> Pixels:
     return np.concatenate([clean, to_pixels(degrade(to_images(clean)))])
 
 
-class GraphMaker:
-    """Some of the images tune the graphs. The others compare them with the classes that `pytorch` gave."""
+def _quantised(model: onnx.ModelProto, pixels: Pixels, factors: dict[str, Tensor]) -> Candidate:
+    activations = measure_activations(model, pixels)
+    return Candidate("int8", to_int8(model, activations), factors, activations)
 
-    def __init__(self, defence: Defence, pixels: Pixels, *, truth: Classes, pytorch: Classes, factorise: bool) -> None:
+
+class GraphMaker:
+    """Some of the images tune the graphs. The others compare them with PyTorch."""
+
+    def __init__(self, defence: Defence, pixels: Pixels, *, truth: Classes, faintest: Pixels, factorise: bool) -> None:
         tuning, self._size = min(TUNING_IMAGES, len(pixels) // 3), pixels.shape[1]
         self._defence, self._tuning = defence, pixels[:tuning]
-        self._pixels, self._truth, self._pytorch = pixels[tuning:], truth[tuning:], pytorch[tuning:]
+        self._pixels, self._truth = pixels[tuning:], truth[tuning:]
         self._factorise = factorise and tuning == TUNING_IMAGES and self._size <= LARGEST_FACTORISED_SIZE
         self._full = trace(defence, self._size)
+        # Only large images have attacks so faint, and first layers so cheap, that sparing those can pay.
+        self._faintest = faintest[: 0 if self._size <= LARGEST_SMALL_SIZE else FAINT_IMAGES]
+        if len(self._faintest):
+            signals = defence.analyse_all(to_images(self._faintest).to(defence.device)).signals
+            self._faintest = self._faintest[(defence.detector(signals.cpu()) > 0).numpy()]
 
     def write(self, device: Device, folder: Path) -> Graph:
         rejected: list[Comparison] = []
@@ -79,6 +98,8 @@ class GraphMaker:
             (folder / graph.file).write_bytes(content)
             if factors:
                 (folder / factors).write_bytes(save(candidate.factors))
+            if candidate.activations:
+                (folder / ACTIVATIONS_FILE).write_bytes(save_arrays(candidate.activations))
             return graph
         raise BundleError(f"no {device} graph computes what PyTorch does; these networks cannot be exported")
 
@@ -90,8 +111,10 @@ class GraphMaker:
             if self._factorise and (factors := self._factors()):
                 light = copy.deepcopy(self._defence)
                 apply_factors(light, factors)
-                yield Candidate("int8", to_int8(trace(light, self._size), ranges), factors)
-            yield Candidate("int8", to_int8(self._full, ranges))
+                yield _quantised(trace(light, self._size), ranges, factors)
+            yield _quantised(self._full, ranges, {})
+            if self._size > LARGEST_SMALL_SIZE:
+                yield replace(_quantised(sparing_the_front(self._full, self._size), ranges, {}), fp32_front=True)
         yield Candidate("fp32", self._full)
 
     def _factors(self) -> dict[str, Tensor]:
@@ -110,17 +133,37 @@ class GraphMaker:
 
     def _compare(self, candidate: Candidate, content: bytes, device: Device) -> Comparison:
         runner = offline_runner(content, device, self._size)
-        reading = read_all(runner, self._pixels, title=f"checking the {candidate.precision} graph")
-        finite = np.all([np.isfinite(output).reshape(len(output), -1).all(1) for output in reading], axis=0)
-        classes = np.where(finite, reading.probabilities.argmax(1), -1)
+        scores = read_all(runner, self._faintest).score if len(self._faintest) else None
+        still_flagged = None if scores is None else float((scores > 0).mean())
+        found, expected = [], []
+        for pixels in _with_shifted_copies(self._pixels):
+            reading = read_all(runner, pixels, title=f"checking the {candidate.precision} graph")
+            finite = np.all([np.isfinite(output).reshape(len(output), -1).all(1) for output in reading], axis=0)
+            found.append(np.where(finite, reading.probabilities.argmax(1), -1))
+            logits = in_batches(self._defence.answer_logits, to_images(pixels).to(self._defence.device))
+            expected.append(logits.argmax(1).cpu().numpy())
+            # Among a hundred images, two near ties are more than a point. Copies tell such luck from a real loss.
+            if len(found) * len(pixels) >= ENOUGH_COMPARED or np.array_equal(found, expected):
+                break
+        classes, pytorch = np.array(found), np.array(expected)
         return Comparison(
             precision=candidate.precision,
             factorised=bool(candidate.factors),
-            images=len(classes),
+            fp32_front=candidate.fp32_front,
+            still_flagged=still_flagged,
+            images=classes.size,
             accuracy=float((classes == self._truth).mean()),
-            pytorch_accuracy=float((self._pytorch == self._truth).mean()),
-            same_label=float((classes == self._pytorch).mean()),
+            pytorch_accuracy=float((pytorch == self._truth).mean()),
+            same_label=float((classes == pytorch).mean()),
         )
+
+
+def _with_shifted_copies(pixels: Pixels) -> Iterator[Pixels]:
+    size = pixels.shape[1]
+    step = max(1, size // 32)
+    padded = np.pad(pixels, ((0, 0), (0, step), (0, step), (0, 0)), mode="reflect")
+    for top, left in product((0, step), repeat=2):
+        yield np.ascontiguousarray(padded[:, top : top + size, left : left + size])
 
 
 def _fault(comparison: Comparison) -> str | None:
@@ -128,4 +171,7 @@ def _fault(comparison: Comparison) -> str | None:
         return "loses more than one point"
     if comparison.factorised and comparison.same_label < FACTORISED_SAME_LABEL:
         return "changes too many labels"
+    plain_int8 = comparison.precision == "int8" and not comparison.fp32_front
+    if plain_int8 and comparison.still_flagged is not None and comparison.still_flagged < FEWEST_STILL_FLAGGED:
+        return f"flags only {comparison.still_flagged:.0%} of the faintest attacks that PyTorch does"
     return None

@@ -1,14 +1,15 @@
-"""Median smoothing and bit-depth squeezing (the second paper), and the range stretch before them.
+"""The second paper's preprocessors, and the range stretch before them.
 
 Images are (N, C, H, W) in [0, 1]. Everything here passes a gradient, so that attacks can aim through it.
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import avg_pool2d, pad
 
 from steadygaze.manifest import View
 
@@ -41,6 +42,25 @@ def squeeze_bits(images: Tensor, bits: int) -> Tensor:
     levels = 2**bits - 1
     rounded: Tensor = torch.round(images * levels) / levels
     return images + (rounded - images).detach() if images.requires_grad else rounded
+
+
+def add_noise(images: Tensor, deviation: float) -> Tensor:
+    return (images + deviation * torch.randn_like(images)).clamp(0, 1)
+
+
+def non_local_means(images: Tensor, *, reach: int = 3, strength: float = 0.06) -> Tensor:
+    """Each channel's pixels, averaged with those within `reach` whose 3 × 3 surroundings are alike (Buades et al.)."""
+    height, width = images.shape[2:]
+    padded = pad(images, (reach + 1,) * 4, mode="reflect")
+    windows = [
+        padded[:, :, top : top + height + 2, left : left + width + 2]
+        for top, left in product(range(2 * reach + 1), repeat=2)
+    ]
+    total = weights = torch.zeros_like(images)
+    for window in windows:
+        weight = torch.exp(-avg_pool2d((window - windows[len(windows) // 2]).square(), 3, 1) / strength**2)
+        total, weights = total + weight * window[:, :, 1:-1, 1:-1], weights + weight
+    return total / weights
 
 
 def stretch(images: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from steadygaze_training.defence import Defence
 # ONNX Runtime's CUDA kernels lag behind new opsets, and one node on the CPU rules CUDA graphs out.
 OPSET = 18
 BACKBONE_PREFIX = "backbone_"
+SENTINEL_PREFIX = f"{BACKBONE_PREFIX}sentinel_"
 
 
 def trace(defence: Defence, size: int) -> onnx.ModelProto:
@@ -37,7 +38,8 @@ def trace(defence: Defence, size: int) -> onnx.ModelProto:
     graph = model.graph
     for index, node in enumerate(graph.node):
         scopes = {entry.key: entry.value for entry in node.metadata_props}.get("pkg.torch.onnx.name_scopes", "")
-        node.name = f"{BACKBONE_PREFIX if '.backbone' in scopes else ''}{node.op_type}_{index}"
+        prefix = SENTINEL_PREFIX if "sentinel.backbone" in scopes else BACKBONE_PREFIX if ".backbone" in scopes else ""
+        node.name = f"{prefix}{node.op_type}_{index}"
     # The exporter notes stack traces, with the paths of the machine that it ran on.
     parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
     for part in parts:

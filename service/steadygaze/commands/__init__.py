@@ -1,1 +1,1 @@
-"""The subcommands that need no PyTorch. Each module has `configure(parser)` and `run(arguments)`."""
+"""The subcommands that need no PyTorch. Each has its function in `options`, and a module with `run(arguments)`."""

@@ -23,6 +23,34 @@ def number(*, below: float = math.inf) -> Callable[[str], float]:
     return parse
 
 
+def count(text: str) -> int:
+    """An argument type for a whole number above 0."""
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_seed(parser: ArgumentParser) -> None:
+    def seed(text: str) -> int:
+        return int(text) % 2**32
+
+    parser.add_argument("--seed", type=seed, default=0, help="decides all that is random (default: %(default)s)")
+
+
+def add_notes(parser: ArgumentParser) -> None:
+    def notes(path: str) -> str:
+        try:
+            return Path(path).read_text("utf-8-sig")
+        except UnicodeError as error:
+            raise ArgumentTypeError(f"{path} is not UTF-8; save it as that") from error
+
+    parser.add_argument("--notes", type=notes, metavar="FILE", help="Markdown, to end the model card with")
+
+
+def add_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto", help="(default: %(default)s)")
+
+
 def add_bundle(parser: ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a bundle's folder, or cifar10 for the shipped one")
 

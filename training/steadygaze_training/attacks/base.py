@@ -15,23 +15,34 @@ Classifier = Callable[[Tensor], Tensor]
 """Images, (N, 3, H, W) in [0, 1], to logits."""
 
 PIXELS_PER_BATCH = 50 * 32 * 32
+MARGIN = 0.2
+"""The logits by which a minimal attack crosses the boundary. With none, it fools an int8 graph half of the time."""
 
 
 def per_image(values: Tensor) -> Tensor:
     return values.view(-1, 1, 1, 1)
 
 
+def lead(logits: Tensor, labels: Tensor) -> Tensor:
+    """How far each image's class is ahead of the likeliest other one."""
+    return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+
+
 @dataclass(frozen=True)
 class Budget:
-    """The threat model: how far an image may move, with pixels in [0, 1]."""
+    """The threat model: how far an image may move, with pixels in [0, 1]; or the share of its area that may change."""
 
-    norm: Literal["linf", "l2"]
+    norm: Literal["linf", "l2", "area"]
     radius: float
 
     def __str__(self) -> str:
-        return f"L∞ {self.radius * 255:.3g}/255" if self.norm == "linf" else f"L2 {self.radius:g}"
+        if self.norm == "l2":
+            return f"L2 {self.radius:g}" if self.radius < math.inf else "least L2"
+        return f"L∞ {self.radius * 255:.3g}/255" if self.norm == "linf" else f"{self.radius:.1%} of the pixels"
 
     def size(self, change: Tensor) -> Tensor:
+        if self.norm == "area":
+            return (change.abs().amax(1) > 1e-6).float().mean((1, 2))
         flat = change.flatten(1)
         return flat.abs().amax(1) if self.norm == "linf" else flat.square().sum(1).sqrt()
 
@@ -47,7 +58,7 @@ class Budget:
         change = moved - images
         if self.norm == "linf":
             change = change.clamp(-self.radius, self.radius)
-        else:
+        elif self.norm == "l2":
             change = change * per_image((self.radius / self.size(change).clamp_min(1e-12)).clamp_max(1))
         return (images + change).clamp(0, 1)
 
@@ -65,6 +76,19 @@ class Budget:
 UNBOUNDED = Budget("l2", math.inf)
 
 
+class Smallest:
+    """For each image, the fooling copy with the least L2 change so far, or the latest while there is none."""
+
+    def __init__(self, originals: Tensor) -> None:
+        self._originals, self.images = originals, originals
+        self._lengths = originals.new_full((len(originals),), torch.inf)
+
+    def offer(self, copies: Tensor, fooling: Tensor) -> None:
+        lengths = torch.where(fooling, UNBOUNDED.size(copies - self._originals), torch.inf)
+        self.images = torch.where(per_image(lengths <= self._lengths), copies, self.images)
+        self._lengths = lengths.minimum(self._lengths)
+
+
 class Attack(Protocol):
     @property
     def budget(self) -> Budget: ...
@@ -75,12 +99,18 @@ class Attack(Protocol):
 
 def batch_size(images: Tensor) -> int:
     """As many images as stay in a processor's cache, or keep a GPU busy."""
-    return max(4, PIXELS_PER_BATCH // math.prod(images.shape[2:])) * (10 if images.is_cuda else 1)
+    return max(4, 3 * PIXELS_PER_BATCH // math.prod(images.shape[1:])) * (10 if images.is_cuda else 1)
+
+
+def in_batches(function: Callable[[Tensor], Tensor], images: Tensor, title: str | None = None) -> Tensor:
+    """Apply `function` to any number of images. With a `title`, show the progress."""
+    batches = tqdm(images.split(batch_size(images)), title, unit="batch", leave=False, disable=None if title else True)
+    return torch.cat([function(batch) for batch in batches])
 
 
 def craft(attack: Attack, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
     """Attack any number of 8-bit images, a batch at a time. The result could be saved as it is."""
-    size = batch_size(images)
+    size = len(images) if getattr(attack, "needs_all_images", False) else batch_size(images)
     batches = list(zip(images.split(size), labels.split(size), strict=True))
     return torch.cat(
         [

@@ -7,7 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from steadygaze_training.attacks.base import Budget, Classifier, per_image
+from steadygaze_training.attacks.base import MARGIN, UNBOUNDED, Budget, Classifier, Smallest, lead, per_image
+
+
+def _probe(model: Classifier, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The true class's lead, and the direction in which the loss rises."""
+    with torch.enable_grad():
+        images = images.detach().requires_grad_()
+        logits = model(images)
+        (gradient,) = torch.autograd.grad(cross_entropy(logits, labels, reduction="sum"), images)
+    return lead(logits.detach(), labels), UNBOUNDED.steepest(gradient)
+
+
+def _stride(step: int, steps: int) -> float:
+    return 0.01 + 0.99 * (1 + math.cos(math.pi * step / steps)) / 2
 
 
 @dataclass(frozen=True)
@@ -28,13 +41,33 @@ class DDN:
     def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
         moved, length = images, images.new_full((len(images),), self.start)
         for step in range(self.steps):
-            with torch.enable_grad():
-                moved = moved.detach().requires_grad_()
-                logits = model(moved)
-                (gradient,) = torch.autograd.grad(cross_entropy(logits, labels, reduction="sum"), moved)
-            stride = self.budget.radius * (0.01 + 0.99 * (1 + math.cos(math.pi * step / self.steps)) / 2)
-            change = moved.detach() - images + stride * self.budget.steepest(gradient)
-            length = length * torch.where(logits.argmax(1) == labels, 1 + self.gamma, 1 - self.gamma)
-            length = length.clamp_max(self.budget.radius)
-            moved = (images + per_image(length) * self.budget.steepest(change)).clamp(0, 1)
+            ahead, direction = _probe(model, moved, labels)
+            change = moved - images + self.budget.radius * _stride(step, self.steps) * direction
+            length = (length * torch.where(ahead > 0, 1 + self.gamma, 1 - self.gamma)).clamp_max(self.budget.radius)
+            moved = (images + per_image(length) * UNBOUNDED.steepest(change)).clamp(0, 1)
         return moved
+
+
+@dataclass(frozen=True)
+class MinimalDDN:
+    """The form for evaluation: it judges each rounded iterate, and gives the shortest that fooled the model."""
+
+    budget: Budget = UNBOUNDED
+    steps: int = 100
+    gamma: float = 0.05
+    margin: float = MARGIN
+
+    def __str__(self) -> str:
+        return f"DDN-{self.steps}, {self.budget}"
+
+    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+        start = min(1.0, self.budget.radius)
+        change, length, smallest = torch.zeros_like(images), images.new_full((len(images),), start), Smallest(images)
+        for step in range(self.steps):
+            tried = self.budget.round_within(images, images + change)
+            ahead, direction = _probe(model, tried, labels)
+            fooling = ahead < -self.margin
+            smallest.offer(tried, fooling)
+            length = (length * torch.where(fooling, 1 - self.gamma, 1 + self.gamma)).clamp_max(self.budget.radius)
+            change = per_image(length) * UNBOUNDED.steepest(change + start * _stride(step, self.steps) * direction)
+        return smallest.images

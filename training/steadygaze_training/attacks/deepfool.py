@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steadygaze_training.attacks.base import UNBOUNDED, Budget, Classifier, per_image
+from steadygaze_training.attacks.base import MARGIN, UNBOUNDED, Budget, Classifier, per_image
 from steadygaze_training.squeezers import squeeze_bits
 
 
@@ -14,17 +14,17 @@ class DeepFool:
     """Steps to the nearest linearised boundary among the `rivals` likeliest wrong classes.
 
     Its changes are about one 8-bit level, which rounding undoes. So each step is judged on the rounded image,
-    and a rival must lead by `margin` logits, without which an int8 graph is fooled only half of the time.
+    and a rival must lead by `margin` logits.
     """
 
     budget: Budget = UNBOUNDED
     steps: int = 50
     rivals: int = 3
     overshoot: float = 0.02
-    margin: float = 0.2
+    margin: float = MARGIN
 
     def __str__(self) -> str:
-        return "DeepFool"
+        return "DeepFool" + ", one rival" * (self.rivals == 1) + f", {self.budget}" * (self.budget != UNBOUNDED)
 
     def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
         moved = images.clone()
@@ -45,6 +45,8 @@ class DeepFool:
             leads = logits - logits.gather(1, labels[:, None]) - self.margin
             wrong = leads.scatter(1, labels[:, None], -torch.inf)
             gaps = wrong.topk(min(self.rivals, logits.shape[1] - 1)).values
+            if (gaps[:, 0] > 0).all():
+                return torch.zeros_like(images), gaps[:, 0] <= 0
             normals = torch.stack(
                 [torch.autograd.grad(gap.sum(), images, retain_graph=True)[0] for gap in gaps.unbind(1)], 1
             )

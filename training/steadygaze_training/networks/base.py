@@ -34,17 +34,22 @@ class Network(nn.Module):
         features: Tensor = self.neck(self.trunk(images))
         return features
 
+    def embed(self, features: Tensor) -> Tensor:
+        """What the linear head sees."""
+        return features.mean((2, 3))
+
     def logits(self, features: Tensor) -> Tensor:
-        logits: Tensor = self.head(features.mean((2, 3)))
+        logits: Tensor = self.head(self.embed(features))
         return logits
 
-    def class_map(self, features: Tensor, classes: Tensor) -> Tensor:
-        """Grad-CAM of each image's class before its ReLU, (N, h, w), times the number of cells.
+    def channel_weights(self, features: Tensor, classes: Tensor) -> Tensor:
+        """The gradient of each image's class logit, summed over the cells, (N, C). Here it is the head's row."""
+        return nn.functional.embedding(classes, self.head.weight)
 
-        A logit's gradient is the same in every cell: the head's row for the class, over the cell count.
-        """
-        rows = nn.functional.embedding(classes, self.head.weight)
-        return (rows.unsqueeze(1) @ features.flatten(2)).reshape(-1, *features.shape[2:])
+    def class_map(self, features: Tensor, classes: Tensor) -> Tensor:
+        """Grad-CAM of each image's class before its ReLU, (N, h, w), times the number of cells."""
+        weights = self.channel_weights(features, classes)
+        return (weights.unsqueeze(1) @ features.flatten(2)).reshape(-1, *features.shape[2:])
 
     def forward(self, images: Tensor) -> Tensor:
         return self.logits(self.features(images))

@@ -7,12 +7,14 @@ from torch import nn
 
 from steadygaze_training.networks.base import Colour, Network
 
+Layer = tuple[PositiveInt, PositiveInt] | Literal["pool"]
+
 
 class ConvNet(BaseModel, frozen=True, extra="forbid"):
     """Each of `layers` is a convolution's (width, kernel size), or "pool"."""
 
     kind: Literal["convnet"] = "convnet"
-    layers: tuple[tuple[PositiveInt, PositiveInt] | Literal["pool"], ...]
+    layers: tuple[Layer, ...]
     mean: Colour = (0.5, 0.5, 0.5)
     std: Colour = (0.25, 0.25, 0.25)
 

@@ -24,15 +24,15 @@ class Ensemble(nn.Module):
         return [member.features(images) for member in self.members]
 
     def logits(self, features: list[Tensor]) -> Tensor:
-        return self._vote([member.logits(own) for member, own in zip(self.members, features, strict=True)])
+        return self.vote([member.logits(own) for member, own in zip(self.members, features, strict=True)])
 
     def class_map(self, features: list[Tensor], classes: Tensor) -> Tensor:
         """Grad-CAM of the ensemble's own logit, before its ReLU."""
         pairs = zip(self.members, features, strict=True)
-        return self._vote([member.class_map(own, classes) for member, own in pairs])
+        return self.vote([member.class_map(own, classes) for member, own in pairs])
 
     def forward(self, images: Tensor) -> Tensor:
         return self.logits(self.features(images))
 
-    def _vote(self, opinions: list[Tensor]) -> Tensor:
+    def vote(self, opinions: list[Tensor]) -> Tensor:
         return torch.stack([share * one for share, one in zip(self.shares, opinions, strict=True)]).sum(0)

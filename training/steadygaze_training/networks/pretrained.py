@@ -1,5 +1,6 @@
-"""A timm network, with FPAS or ANL grafted on so that neither changes anything until it is trained."""
+"""A published network, with FPAS or ANL grafted on so that neither changes anything until it is trained."""
 
+import textwrap
 from typing import Any, Literal
 
 import torch
@@ -8,10 +9,12 @@ from torch import Tensor, nn
 
 from steadygaze.errors import ParameterError
 from steadygaze_training.networks.anl import ANL
-from steadygaze_training.networks.base import Network
+from steadygaze_training.networks.base import Colour, Network
 from steadygaze_training.networks.fpas import FPAS
+from steadygaze_training.networks.hidden_head import HiddenHeadNetwork
 
 FPAS_WIDTH = 16
+ALEXNET = "alexnet"
 
 
 class Trunk(nn.Module):
@@ -41,45 +44,102 @@ class GraftedStem(nn.Module):
         return features
 
 
+def create_model(name: str, classes: int | None, *, download: bool, tensors: dict[str, Tensor] | None = None) -> Any:
+    """timm's network of that name, or torchvision's AlexNet, each with timm's `pretrained_cfg`.
+
+    `tensors` take the place of the download.
+    """
+    import timm
+
+    try:
+        if name == ALEXNET:
+            model = _alexnet(classes, download=download and not tensors)
+            model.pretrained_cfg = timm.models.PretrainedCfg(architecture=ALEXNET, license="torchvision's").to_dict()
+            model.load_state_dict(tensors or {}, strict=bool(tensors))
+        else:
+            # This way timm also translates torchvision's names for the tensors.
+            own = {"state_dict": tensors, "num_classes": classes} if tensors else None
+            model = timm.create_model(name, download, pretrained_cfg_overlay=own, num_classes=classes)
+    except Exception as error:
+        cause = textwrap.shorten(str(error), 300)
+        if tensors:
+            raise ParameterError(f"the weights are not those of a {name} with {classes} classes: {cause}") from error
+        raise ParameterError(f"cannot load the network {name}: {cause}") from error
+    return model.eval()
+
+
+def _alexnet(classes: int | None, *, download: bool) -> Any:
+    from torchvision.models import alexnet
+
+    model = alexnet(weights="DEFAULT" if download else None)
+    if classes and classes != model.classifier[-1].out_features:
+        model.classifier[-1] = nn.Linear(model.classifier[-1].in_features, classes)
+    return model
+
+
 class Pretrained(BaseModel, frozen=True, extra="forbid"):
-    """`name` is timm's, such as `resnet18.a1_in1k`."""
+    """`name` is timm's, such as `resnet18.a1_in1k`, or `alexnet`. `mean` and `std` are else the published ones."""
 
     kind: Literal["pretrained"] = "pretrained"
     # No colon: timm would take the rest for a repository or a folder to read, even for a stored checkpoint.
     name: str = Field(pattern=r"^[\w.-]+$")
     fpas: bool = False
     anl: bool = False
+    mean: Colour | None = None
+    std: Colour | None = None
 
     def __str__(self) -> str:
         return self.name + " with FPAS" * self.fpas + " with ANL" * self.anl
 
     def build(self, classes: int, *, download: bool = False) -> Network:
         """With `download`, it has the published weights, and their head too if that has `classes` classes."""
-        import timm
+        return self.around(create_model(self.name, classes, download=download))
 
-        try:
-            model: Any = timm.create_model(self.name, pretrained=download, num_classes=classes).eval()
-        except Exception as error:
-            raise ParameterError(f"timm cannot load the network {self.name}: {error}") from error
-        head = self._linear_head(model)
-        model.reset_classifier(0)
-        if self.fpas:
-            name, stem = next((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d))
-            model.set_submodule(name, GraftedStem(stem))
-        neck = ANL(head.in_features) if self.anl else nn.Identity()
-        return Network(Trunk(model), neck, head, mean=model.pretrained_cfg["mean"], std=model.pretrained_cfg["std"])
-
-    def _linear_head(self, model: Any) -> nn.Linear:
-        """The head, if the logits are it applied to the mean of a feature map. Only then is our Grad-CAM true."""
-        head = model.get_classifier()
-        probe = torch.randn(1, *model.pretrained_cfg["input_size"], generator=torch.Generator().manual_seed(0))
+    def around(self, model: Any) -> Network:
+        """Take `model` apart into a backbone and a head. One whose Grad-CAM we cannot write out is refused."""
+        settings, random = model.pretrained_cfg, torch.Generator().manual_seed(0)
+        probe = torch.randn(1, *settings["input_size"], generator=random)
+        mean, std = self.mean or settings["mean"], self.std or settings["std"]
         with torch.no_grad():
-            features = model.forward_features(probe)
-            if isinstance(head, nn.Linear) and features.ndim == 4 and features.shape[1] == head.in_features:
-                made_up = torch.randn(features.shape, generator=torch.Generator().manual_seed(0))
-                if torch.allclose(model.forward_head(made_up), head(made_up.mean((2, 3))), atol=1e-4):
-                    return head
-        raise ParameterError(
-            f"{self.name} does not end in average pooling and one linear layer, so it has no closed-form "
-            "Grad-CAM; choose a ResNet, DenseNet, RegNet or EfficientNet"
+            features = (model.features if self.name == ALEXNET else model.forward_features)(probe)
+            made_up = torch.randn(features.shape, generator=random)
+            expected = model.classifier(made_up.flatten(1)) if self.name == ALEXNET else model.forward_head(made_up)
+            backbone, layers = _split(model)
+            if features.ndim != 4 or probe.shape[1] != 3 or not all(isinstance(one, nn.Linear) for one in layers):
+                raise self._refusal()
+            neck = ANL(features.shape[1]) if self.anl else nn.Identity()
+            if len(layers) > 1:
+                network: Network = HiddenHeadNetwork(backbone, neck, layers, mean=mean, std=std)
+            else:
+                network = Network(backbone, neck, layers[0], mean=mean, std=std)
+            fits = network.embed(made_up).shape[1] == network.head.in_features
+            if not fits or not torch.allclose(network.logits(made_up), expected, rtol=1e-3, atol=1e-4):
+                raise self._refusal()
+        if self.fpas:
+            name, stem = next((name, one) for name, one in backbone.named_modules() if isinstance(one, nn.Conv2d))
+            backbone.set_submodule(name, GraftedStem(stem))
+        return network
+
+    def _refusal(self) -> ParameterError:
+        return ParameterError(
+            f"{self.name} cannot give a true Grad-CAM here: it must end in average pooling and one linear layer, or "
+            "as VGG does; choose a ResNet, DenseNet, RegNet, EfficientNet, VGG or alexnet"
         )
+
+
+def _split(model: Any) -> tuple[nn.Module, list[Any]]:
+    """The backbone, and the head's layers."""
+    if model.pretrained_cfg["architecture"] == ALEXNET:
+        return model.features, [layer for layer in model.classifier if isinstance(layer, nn.Linear)]
+    head = model.get_classifier()
+    if model.pretrained_cfg["architecture"].startswith("vgg"):
+        return model.features, [_as_linear(model.pre_logits.fc1), _as_linear(model.pre_logits.fc2), head]
+    model.reset_classifier(0)
+    return Trunk(model), [head]
+
+
+def _as_linear(convolution: nn.Conv2d) -> nn.Linear:
+    """timm writes VGG's hidden layers as convolutions that cover the whole map."""
+    linear = nn.Linear(convolution.weight[0].numel(), convolution.out_channels, device="meta")
+    linear.load_state_dict({"weight": convolution.weight.flatten(1), "bias": convolution.bias}, assign=True)
+    return linear

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -55,6 +55,12 @@ class Listing:
         )
         return cls(labels, *indexed)
 
+    def thinned(self, most: int | None, seed: int) -> Self:
+        """With no more than `most` training images, and each class in its share."""
+        paths = list(self.training)
+        kept = sorted(spread(list(self.training.values()), seed)[:most])
+        return replace(self, training={paths[place]: self.training[paths[place]] for place in kept})
+
 
 def _has_class_folders(folder: Path) -> bool:
     return len(class_folders(folder)) > 1
@@ -84,7 +90,7 @@ def prepare(listing: Listing, rule: InputRule, pixels_file: Path, seed: int) -> 
     """Decode every distinct, readable image into `pixels_file`, and split them."""
     _check_enough(listing.labels, list(listing.training.values()), own_validation=bool(listing.validation))
     offered = list(listing.validation)
-    sample = [offered[place] for place in _spread(list(listing.validation.values()), seed)[:MOST_VALIDATION]]
+    sample = [offered[place] for place in spread(list(listing.validation.values()), seed)[:MOST_VALIDATION]]
     classes: Mapping[Path, int] = listing.training | listing.validation
     paths: list[Path] = []
     seen: set[str] = set()
@@ -105,7 +111,7 @@ def prepare(listing: Listing, rule: InputRule, pixels_file: Path, seed: int) -> 
     rows = range(len(validation), len(paths))
     own = [classes[paths[row]] for row in rows]
     _check_enough(listing.labels, own, own_validation=bool(validation))
-    order = [rows[place] for place in _spread(own, seed)]
+    order = [rows[place] for place in spread(own, seed)]
     held = int(np.clip(len(order) // 10, FEWEST_HELD_OUT, MOST_HELD_OUT))
     watched = 0 if validation else int(np.clip(len(order) // 20, FEWEST_VALIDATION, MOST_VALIDATION))
     return Index(
@@ -118,7 +124,7 @@ def prepare(listing: Listing, rule: InputRule, pixels_file: Path, seed: int) -> 
     )
 
 
-def _spread(classes: Sequence[int], seed: int) -> list[int]:
+def spread(classes: Sequence[int], seed: int) -> list[int]:
     """A random order in which every stretch has each class in about its share of the whole."""
     indices, random = np.asarray(classes), np.random.default_rng(seed)
     position = np.empty(len(indices))
@@ -152,6 +158,9 @@ class Rows:
         self.training, self.validation = (
             torch.tensor(rows, device=device) for rows in (index.training, index.validation)
         )
+
+    def fingerprints(self, rows: Sequence[int]) -> set[str]:
+        return {fingerprint(self._pixels[row].cpu().numpy()) for row in rows}
 
     def images(self, rows: Tensor) -> Tensor:
         return to_images(self._pixels[rows.to(self._pixels.device)].to(self.device))

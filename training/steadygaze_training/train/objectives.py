@@ -1,14 +1,20 @@
 """What a network is trained to do. An objective gives each image's loss, and whether the network got it wrong."""
 
+from functools import partial
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from steadygaze.manifest import View
+from steadygaze_training.attacks.base import Attack, Budget, Classifier
+from steadygaze_training.attacks.ddn import DDN
 from steadygaze_training.networks.anl import ANL
 from steadygaze_training.networks.base import Network
-from steadygaze_training.squeezers import VIEWS
+from steadygaze_training.squeezers import VIEWS, add_noise
 from steadygaze_training.train.augment import sometimes
+from steadygaze_training.train.recipe import Adversary
 
 
 def mixed_precision(images: Tensor) -> torch.autocast:
@@ -25,37 +31,61 @@ class Objective(nn.Module):
 
 
 class CleanLoss(Objective):
-    """Cross-entropy. Half of the images are smoothed or squeezed, so that the views agree on clean images."""
+    """Cross-entropy. With `on_views`, half of the images are smoothed or squeezed, so that the views agree."""
+
+    def __init__(self, network: Network, *, label_smoothing: float, on_views: bool) -> None:
+        super().__init__(network, label_smoothing=label_smoothing)
+        self._changes = [VIEWS["smoothed"], VIEWS["squeezed"]] if on_views else []
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        images = sometimes(images, [VIEWS["smoothed"], VIEWS["squeezed"]], share=1 / 4)
+        images = sometimes(images, self._changes, share=1 / 4)
         with mixed_precision(images):
             logits = self.network(images)
         return self.classification_loss(logits, labels), logits.argmax(1) != labels
 
 
+class Pair(NamedTuple):
+    labels: Tensor
+    attacked: Tensor
+    features: Tensor
+    """Of the clean images, and then of their copies."""
+    clean: Tensor
+    adversarial: Tensor
+    """The logits of each."""
+
+
 class PairLoss(Objective):
-    """The mean cross-entropy of an image and its adversarial copy, plus ANL's attention loss.
+    """The mean cross-entropy of an image and its DDN copy, plus ANL's attention loss.
 
     That is `beta` times the Euclidean distance between the two images' attention matrices. One clean image in
     eight has Gaussian noise, and one in eight is squeezed.
     """
 
+    teacher: Classifier | None = None
+
     def __init__(self, network: Network, *, label_smoothing: float, view: View, noise: float, beta: float) -> None:
         super().__init__(network, label_smoothing=label_smoothing)
         self._view, self._noise, self._beta = VIEWS[view], noise, beta
 
-    def _add_noise(self, images: Tensor) -> Tensor:
-        return (images + self._noise * torch.randn_like(images)).clamp(0, 1)
+    def attack(self, adversary: Adversary) -> Attack:
+        return DDN(Budget("l2", adversary.max_norm), adversary.steps, adversary.start)
+
+    def shown(self, images: Tensor, attacked: Tensor) -> Tensor:
+        return torch.cat([images, attacked])
+
+    def pair_loss(self, pair: Pair) -> Tensor:
+        clean, adversarial = (self.classification_loss(one, pair.labels) for one in (pair.clean, pair.adversarial))
+        return (clean + adversarial) / 2
 
     def forward(self, images: Tensor, labels: Tensor, attacked: Tensor) -> tuple[Tensor, Tensor]:
         if self._noise:
-            images = sometimes(images, [self._add_noise, VIEWS["squeezed"]], share=1 / 8)
-        network, both = self.network, self._view(torch.cat([images, attacked]))
+            images = sometimes(images, [partial(add_noise, deviation=self._noise), VIEWS["squeezed"]], share=1 / 8)
+        network, both = self.network, self._view(self.shown(images, attacked))
         with mixed_precision(images):
             trunk = network.trunk(both)
-            clean, adversarial = network.logits(network.neck(trunk)).chunk(2)
-            loss = (self.classification_loss(clean, labels) + self.classification_loss(adversarial, labels)) / 2
+            features = network.neck(trunk)
+            clean, adversarial = network.logits(features).float().chunk(2)
+            loss = self.pair_loss(Pair(labels, attacked, features, clean, adversarial))
             if isinstance(network.neck, ANL):
                 before, after = network.neck.attention(trunk.flatten(2).transpose(1, 2)).float().chunk(2)
                 loss = loss + self._beta * ((before - after).square().sum((1, 2)) + 1e-8).sqrt()

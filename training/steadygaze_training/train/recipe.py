@@ -1,7 +1,6 @@
 """A recipe: everything that decides a training run, from a small TOML file. `docs/training.md` lists its keys."""
 
 import tomllib
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,18 +8,19 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, Valida
 
 from steadygaze.errors import ParameterError, first_fault
 from steadygaze.manifest import InputRule, Record, View
+from steadygaze_training.checkpoint import AnyNetwork
+from steadygaze_training.names import BUILT_IN
 from steadygaze_training.networks.pretrained import Pretrained
 from steadygaze_training.networks.wide_resnet import WideResNet
 
-BUILT_IN = {file.name.removesuffix(".toml"): file for file in (files(__package__) / "recipes").iterdir()}
-
 Share = Annotated[float, Field(ge=0, le=1)]
-Architecture = Annotated[WideResNet | Pretrained, Field(discriminator="kind")]
+Method = Literal["pairs", "gridmask", "alp", "trades", "aad", "adaad", "adaad_iad"]
 
 
 class DataRule(Record, frozen=True):
     download: Literal["cifar10"] | None = None
     classes: list[str] | None = None
+    most_images: PositiveInt | None = None
 
 
 class Augmentation(Record, frozen=True):
@@ -50,19 +50,47 @@ class Adversary(Record, frozen=True):
 
 
 class Sentinel(Schedule, frozen=True):
-    network: Architecture
+    network: AnyNetwork = Field(discriminator="kind")
 
     @model_validator(mode="after")
     def _plain(self) -> Self:
-        if self.network.fpas or self.network.anl:
-            raise ValueError("leave fpas and anl out of a network: the first member gets one and the second the other")
+        if getattr(self.network, "fpas", False) or getattr(self.network, "anl", False):
+            raise ValueError("leave fpas and anl out of a network: members.lineup gives each member its module")
         return self
 
 
+class Role(Record, frozen=True):
+    """One member of a lineup."""
+
+    module: Literal["plain", "fpas", "anl"] = "plain"
+    method: Method = "pairs"
+    attention_loss: NonNegativeFloat | None = None
+
+    def __str__(self) -> str:
+        beta = "" if self.attention_loss is None else f"-beta-{self.attention_loss:g}"
+        return self.module + f"-{self.method}" * (self.method != "pairs") + beta
+
+    @property
+    def distils(self) -> bool:
+        return self.method in ("adaad", "adaad_iad")
+
+
 class Members(Sentinel, frozen=True):
+    network: WideResNet | Pretrained = Field(discriminator="kind")
+    lineup: list[Role] = Field([Role(module="fpas"), Role(module="anl")], min_length=1)
     attention_loss: NonNegativeFloat = 0.01
     shrinkage: Share = 0.1
     pretraining: Schedule | None = None
+    teacher: str | None = None
+
+    @model_validator(mode="after")
+    def _has_its_teacher(self) -> Self:
+        if not self.teacher and any(role.distils for role in self.lineup):
+            raise ValueError("AdaAD needs members.teacher: a bundle with the same classes and size")
+        return self
+
+    def architecture(self, role: Role) -> WideResNet | Pretrained:
+        return self.network.model_copy(update={"fpas": role.module == "fpas", "anl": role.module == "anl"})
 
 
 class Recipe(Record, frozen=True):

@@ -18,15 +18,16 @@ from tqdm import tqdm
 
 from steadygaze.errors import ParameterError
 from steadygaze.manifest import View
-from steadygaze_training.attacks.base import Attack, Budget, batch_size, craft
+from steadygaze_training.attacks.base import Attack, Budget, craft, in_batches
 from steadygaze_training.attacks.gradient import PGD
+from steadygaze_training.files import write_whole
 from steadygaze_training.networks.base import Network
 from steadygaze_training.squeezers import VIEWS, stretch
 from steadygaze_training.train.augment import augment
-from steadygaze_training.train.dataset import Rows
+from steadygaze_training.train.dataset import Index, Rows
 from steadygaze_training.train.objectives import Objective, mixed_precision
 from steadygaze_training.train.recipe import Recipe, Schedule
-from steadygaze_training.train.workspace import Workspace, write_whole
+from steadygaze_training.train.workspace import Workspace
 from steadygaze_training.train.world import World
 
 SAVE_SECONDS = 30
@@ -41,6 +42,7 @@ class Setting:
     """What all the stages of a run share."""
 
     recipe: Recipe
+    index: Index
     rows: Rows
     world: World
     workspace: Workspace
@@ -195,7 +197,7 @@ class Trainer:
             return logits
 
         clean, robust = (
-            float((torch.cat([*map(served, tried.split(batch_size(images)))]).argmax(1) == labels).float().mean())
+            float((in_batches(served, tried).argmax(1) == labels).float().mean())
             for tried in (images, craft(attack, served, images, labels))
         )
         for name, value in {"accuracy/clean": clean, "accuracy/robust": robust, "loss": loss}.items():

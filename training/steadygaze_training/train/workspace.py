@@ -1,11 +1,11 @@
 """The folder beside a bundle in which an unfinished run keeps what it needs to go on."""
 
-import os
 import shutil
 from pathlib import Path
 
 from steadygaze.errors import BundleError
 from steadygaze.manifest import Record
+from steadygaze_training.files import write_whole
 from steadygaze_training.train.dataset import Index
 from steadygaze_training.train.recipe import Recipe
 
@@ -23,16 +23,6 @@ class Run(Record, frozen=True):
 class Started(Record, frozen=True):
     run: Run
     index: Index
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """After a kill or a power cut at any moment, the file has its old content or its new."""
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 class Workspace:

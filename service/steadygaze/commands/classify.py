@@ -1,0 +1,73 @@
+import logging
+import os
+import sys
+from argparse import Namespace
+from base64 import b64decode
+from io import TextIOWrapper
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+import steadygaze
+from steadygaze.defaults import FAILED_CHECK, SHIPPED
+from steadygaze.errors import ForbiddenError, ParameterError
+from steadygaze.folders import find_images, free_name
+from steadygaze.interface import Interface, Options
+from steadygaze.listing import COLUMNS, Line, csv_line, csv_row, json_line, printable, table
+from steadygaze.schemas import Answer, Classification, Failure, HeatmapDetail, LabelOnly
+
+log = logging.getLogger(__name__)
+
+
+def _interface(arguments: Namespace) -> Interface[Any]:
+    if arguments.url:
+        logging.getLogger("urllib3").setLevel(logging.ERROR)
+        return steadygaze.Client(arguments.url, model=arguments.model, api_key=os.environ.get("STEADYGAZE_API_KEY"))
+    return steadygaze.Classifier(arguments.model or SHIPPED, device=arguments.device)
+
+
+def _layout(arguments: Namespace, labels: list[str]) -> tuple[str, Line]:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8" if arguments.csv else None, errors="backslashreplace")
+    if arguments.json:
+        return "", json_line
+    return (csv_row(COLUMNS), csv_line) if arguments.csv else table(labels)
+
+
+def _save_overlay(folder: Path, path: Path, answer: Answer | Failure) -> None:
+    if isinstance(answer, Classification) and answer.heatmap and answer.heatmap.image:
+        free_name(folder, f"{path.stem}-heatmap", ".jpg").write_bytes(b64decode(answer.heatmap.image.partition(",")[2]))
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.overlays and arguments.heatmap not in (None, "overlay"):
+        raise ParameterError("--overlays needs the overlay; leave --heatmap out")
+    usual: HeatmapDetail = "overlay" if arguments.json or arguments.overlays else "none"
+    heatmap: HeatmapDetail = arguments.heatmap or usual
+    options = Options(top_k=arguments.top_k, heatmap=heatmap, false_alarm_rate=arguments.false_alarm_rate)
+    # A file that is missing fails in its turn, like any other bad file.
+    paths = [one for path in arguments.paths for one in (find_images([path]) if path.is_dir() else [path])]
+    if arguments.overlays:
+        arguments.overlays.mkdir(parents=True, exist_ok=True)
+    failed = flagged = 0
+    with _interface(arguments) as interface, logging_redirect_tqdm():
+        heading, line = _layout(arguments, interface.info.labels)
+        answers = tqdm(interface.classify_many(paths, **options), total=len(paths), leave=False, disable=None, delay=1)
+        show = answers.write if sys.stdout.isatty() else print
+        for place, (path, answer) in enumerate(zip(paths, answers, strict=True)):
+            if isinstance(answer, Failure):
+                log.error("steadygaze: %s: %s", printable(str(path)), printable(answer.error.detail))
+                failed += 1
+            elif not isinstance(answer, LabelOnly):
+                flagged += answer.flag.flagged
+            elif arguments.fail_on_flag or arguments.overlays:
+                raise ForbiddenError("this service gives labels only, so there are no flags to check or maps to save")
+            if heading and not place:
+                show(heading)
+            show(line(str(path), answer))
+            if arguments.overlays:
+                _save_overlay(arguments.overlays, path, answer)
+    sys.stdout.flush()
+    sys.exit(FAILED_CHECK if flagged and arguments.fail_on_flag else int(failed > 0))

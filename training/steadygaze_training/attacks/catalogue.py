@@ -1,0 +1,40 @@
+"""The attacks by name."""
+
+from collections.abc import Callable
+
+from steadygaze_training.attacks.base import UNBOUNDED, Attack, Budget
+from steadygaze_training.attacks.carlini_wagner import CarliniWagner
+from steadygaze_training.attacks.ddn import MinimalDDN
+from steadygaze_training.attacks.deepfool import DeepFool
+from steadygaze_training.attacks.gradient import FGSM, PGD
+from steadygaze_training.attacks.iterative import DIFGSM, IFGSM, MIFGSM, TIFGSM
+from steadygaze_training.attacks.library import AutoAttack, Square
+from steadygaze_training.names import AttackName
+
+LOUD = Budget("linf", 8 / 255)
+"""The budget that attacks on undefended networks usually get."""
+
+ATTACKS: dict[AttackName, Callable[..., Attack]] = {
+    "fgsm": FGSM,
+    "i-fgsm": IFGSM,
+    "pgd": PGD,
+    "mi-fgsm": MIFGSM,
+    "di-fgsm": DIFGSM,
+    "ti-fgsm": TIFGSM,
+    "deepfool": DeepFool,
+    "cw": CarliniWagner,
+    "square": Square,
+    "ddn": MinimalDDN,
+    "autoattack": AutoAttack,
+}
+"""Each takes a budget, and `steps` unless it is in `FIXED_LENGTH`."""
+FIXED_LENGTH = {"fgsm", "autoattack"}
+MINIMAL = {"deepfool", "cw", "ddn"}
+"""These seek the least L2 change, and need no budget."""
+
+
+def papers_nine(budget: Budget, *, steps: int, queries: int, bounded: bool = False) -> list[Attack]:
+    """The first paper's attacks. DeepFool and C&W have no budget, unless `bounded`."""
+    minimal = budget if bounded else UNBOUNDED
+    iterated = (kind(budget, steps) for kind in (IFGSM, PGD, MIFGSM, DIFGSM, TIFGSM))
+    return [FGSM(budget), *iterated, DeepFool(minimal), CarliniWagner(minimal, 3 * steps), Square(budget, queries)]

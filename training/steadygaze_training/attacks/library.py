@@ -1,0 +1,73 @@
+"""Square (Andriushchenko et al.) and the standard AutoAttack (Croce and Hein), from pyautoattack."""
+
+import logging
+from dataclasses import dataclass
+from typing import Final
+
+import pyautoattack
+import torch
+from pyautoattack.square import SquareAttack
+from torch import Tensor
+
+from steadygaze_training.attacks.base import Budget, Classifier, per_image
+
+NORMS: Final = {"linf": "Linf", "l2": "L2"}
+FEWEST_CLASSES = 4
+"""AutoAttack's targeted loss reads the third and the fourth logit."""
+
+
+def _seed() -> int:
+    return int(torch.randint(2**31, ()))
+
+
+@dataclass(frozen=True)
+class Square:
+    """A random search that needs the scores and no gradient. Every query is an image that could be uploaded."""
+
+    budget: Budget
+    steps: int = 1000
+
+    def __str__(self) -> str:
+        return f"Square-{self.steps}, {self.budget}"
+
+    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+        images = images.contiguous()
+
+        def query(tried: Tensor) -> Tensor:
+            # The library drops each image that has fallen, and does not say which are left.
+            own = images[torch.cdist(tried.flatten(1), images.flatten(1)).argmin(1)]
+            return model(self.budget.round_within(own, tried))
+
+        attack = SquareAttack(query, NORMS[self.budget.norm], self.steps, self.budget.radius, seed=_seed())
+        with torch.no_grad():
+            found: Tensor = attack.perturb(images, labels)
+        return found
+
+
+@dataclass(frozen=True)
+class AutoAttack:
+    """APGD-CE, targeted APGD, targeted FAB and Square, with their standard 100 steps, 9 targets and 5,000 queries."""
+
+    budget: Budget
+
+    def __str__(self) -> str:
+        return f"AutoAttack, {self.budget}"
+
+    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+        images, classes = images.contiguous(), model(images[:1]).shape[1]
+
+        def padded(batch: Tensor) -> Tensor:
+            logits = model(batch)
+            never = logits.amin(1, keepdim=True).detach() - 1
+            return torch.cat([logits, never.expand(-1, max(0, FEWEST_CLASSES - classes))], 1)
+
+        # It warns of few classes, and of all that it was asked for.
+        logging.getLogger("auto-attack").setLevel(logging.ERROR)
+        norm, radius = NORMS[self.budget.norm], self.budget.radius
+        attack = pyautoattack.AutoAttack(padded, norm=norm, eps=radius, seed=_seed(), device=images.device)
+        attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
+        found: Tensor = attack.run_standard_evaluation(images, labels, batch_size=len(images))[0]
+        # FAB stops on the boundary, where rounding would undo it, so each change is carried on to the budget.
+        change = found - images
+        further = (images + change * per_image(radius / self.budget.size(change).clamp_min(1e-6))).clamp(0, 1)
+        return torch.where(per_image(model(further).argmax(1) != labels), further, found)

@@ -1,0 +1,17 @@
+"""The budget that --norm and --budget ask for."""
+
+from argparse import Namespace
+
+from steadygaze.errors import ParameterError
+from steadygaze_training.attacks.base import Budget
+from steadygaze_training.attacks.catalogue import LOUD
+
+USUAL_RADII = {"linf": LOUD.radius, "l2": 0.5}
+
+
+def budget_from(arguments: Namespace, usual: Budget) -> Budget:
+    norm = arguments.norm or usual.norm
+    radius = arguments.budget or (usual.radius if norm == usual.norm else USUAL_RADII[norm])
+    if norm == "linf" and not 1 / 255 <= radius <= 1:
+        raise ParameterError(f"a linf budget runs from 1/255 to 1, so {radius:g} is out; write it as 8/255")
+    return Budget(norm, radius)

@@ -1,0 +1,48 @@
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from steadygaze.bundle import Bundle
+from steadygaze.comparison import PANEL, Panel, caption, side_by_side
+from steadygaze.errors import ParameterError
+from steadygaze.folders import free_name
+from steadygaze.images import decode
+from steadygaze.overlay import fitted_size, overlay
+from steadygaze.schemas import Prediction
+from steadygaze_training.attention import normalise
+from steadygaze_training.defence import Defence, accelerated, to_images, to_pixels
+from steadygaze_training.masks import learn_masks, perturber
+
+
+def run(arguments: Namespace) -> None:
+    out = arguments.out or free_name(Path(), f"{arguments.image.stem}-explained", ".png")
+    if out.exists():
+        raise ParameterError(f"{out} already exists; choose another --out")
+    bundle = Bundle.open(arguments.bundle)
+    with arguments.image.open("rb") as file:
+        picture = decode(file, bundle.manifest.input)
+    defence, decides = accelerated(Defence.from_bundle(bundle)), arguments.target == "answer"
+    model = defence.answer_logits if decides else defence.sentinel_logits
+    image = to_images(picture.pixels[None]).to(defence.device)
+    torch.manual_seed(arguments.seed)
+    mask, analysis = learn_masks(model, image, arguments.filling, arguments.steps), defence.analyse(image)
+    perturbed = perturber(image, arguments.filling)(mask)
+    index = int(model(image).argmax())
+    before, after = (
+        caption(Prediction(label=bundle.manifest.labels[index], class_index=index, confidence=float(share[0, index])))
+        for share in (model(image).softmax(1), model(perturbed).softmax(1))
+    )
+    grad_cam = analysis.heatmap[0] if decides else analysis.view_heatmaps[0, 0]
+    deleted, size = f"{1 - float(mask.mean()):.0%} deleted", fitted_size(picture, PANEL)
+    panels = [
+        Panel("Picture", before, picture.preview.resize(size, Image.Resampling.BILINEAR)),
+        Panel("Grad-CAM", "", overlay(picture, grad_cam.cpu().numpy(), PANEL)),
+        Panel("Learned mask", deleted, overlay(picture, normalise(1 - mask[0])[0].cpu().numpy(), PANEL)),
+        Panel(
+            f"With {arguments.filling} there", after, Image.fromarray(to_pixels(perturbed)[0]).resize((min(size),) * 2)
+        ),
+    ]
+    side_by_side(panels, "Bright: where the evidence for the label lies.").save(out, "PNG")
+    print(f"wrote {out}: {before!r} became {after!r}, with {deleted}")

@@ -1,0 +1,67 @@
+from argparse import Namespace
+from importlib import import_module
+
+import torch
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from steadygaze.bundle import Bundle
+from steadygaze.errors import DataError, ParameterError
+from steadygaze_training.attacks.patches import Patches
+from steadygaze_training.checkpoint import Checkpoint
+from steadygaze_training.commands.budget import budget_from
+from steadygaze_training.evaluation.cost import hardware
+from steadygaze_training.evaluation.plan import Effort
+from steadygaze_training.evaluation.sample import Sample
+from steadygaze_training.evaluation.served import Served
+from steadygaze_training.evaluation.surrogates import load_surrogates
+from steadygaze_training.report.blocks import Report, Row
+from steadygaze_training.report.page import write_report
+from steadygaze_training.studies.lab import Lab
+from steadygaze_training.studies.networks import Networks, Stored, Trained
+from steadygaze_training.train.recipe import Recipe
+from steadygaze_training.train.start import start
+from steadygaze_training.train.workspace import Workspace
+from steadygaze_training.train.world import World
+
+TRANSFERRING = {"modules", "ablation", "rivals"}
+
+
+def _networks(arguments: Namespace, served: Served, sample: Sample) -> Networks:
+    if not arguments.recipe:
+        return Stored(served.bundle, [Checkpoint.load(path) for path in arguments.plain])
+    if sample.folder == arguments.data:
+        raise DataError("with --recipe, --data needs train/ to train on, and test/ or val/ to measure on")
+    recipe, manifest = Recipe.load(arguments.recipe), served.bundle.manifest
+    if recipe.input != manifest.input:
+        raise ParameterError("the recipe has another input size than --bundle; give one that it has trained")
+    workspace = Workspace(arguments.out.resolve() / "networks")
+    setting = start(recipe, arguments.data, workspace, World(served.defence.device), arguments.seed)
+    if setting.index.labels != sorted(manifest.labels):
+        raise DataError("the training images have other classes than --bundle; give one that was trained on them")
+    return Trained(setting, manifest.labels)
+
+
+def run(arguments: Namespace) -> None:
+    if "rivals" in arguments.studies and not arguments.recipe:
+        raise ParameterError("the rivals have to be trained; give --recipe small, or paper on a GPU")
+    served = Served(Bundle.open(arguments.bundle), "auto")
+    labels, rule = served.bundle.manifest.labels, served.bundle.manifest.input
+    sample = Sample.draw(arguments.data, labels, rule, limit=arguments.limit, seed=arguments.seed)
+    surrogates = load_surrogates(arguments.surrogate, labels)
+    if not surrogates and TRANSFERRING.intersection(arguments.studies):
+        raise ParameterError("transfer attacks need --surrogate; `steadygaze surrogate` trains one")
+    budget = budget_from(arguments, Effort.usual(rule.size, full=False).budget)
+    patches = Patches.load(arguments.patches, rule.size) if arguments.patches else None
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    with logging_redirect_tqdm():
+        networks = _networks(arguments, served, sample)
+        lab = Lab(served, networks, sample, budget=budget, surrogates=surrogates, patches=patches, seed=arguments.seed)
+        for name in dict.fromkeys(arguments.studies):
+            setting: Row = {"networks": networks.description, "images": sample.describe(), "seed": arguments.seed}
+            if name in TRANSFERRING:
+                setting["surrogates"] = ", ".join(surrogate.name for surrogate in surrogates)
+            torch.manual_seed(arguments.seed)
+            study, lab.left_out = import_module(f"steadygaze_training.studies.{name}"), []
+            blocks, warnings = list(study.run(lab)), sample.warnings(served.bundle)
+            report = Report(study.TITLE, setting | {"hardware": hardware()}, blocks, [], warnings, lab.left_out)
+            print(f"wrote {write_report(report, arguments.out, name)}")

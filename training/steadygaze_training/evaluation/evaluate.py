@@ -1,0 +1,128 @@
+"""Run a plan's trials, and put the report together."""
+
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from steadygaze_training.attacks.patches import Patches
+from steadygaze_training.evaluation import sections
+from steadygaze_training.evaluation.cost import arithmetic, hardware, milliseconds
+from steadygaze_training.evaluation.findings import ATTACKERS, Findings
+from steadygaze_training.evaluation.plan import Effort, Plan
+from steadygaze_training.evaluation.sample import Sample
+from steadygaze_training.evaluation.served import Served
+from steadygaze_training.evaluation.surrogates import Surrogate
+from steadygaze_training.evaluation.trials import Bench, Outcome, Trial
+from steadygaze_training.names import GROUPS, Group
+from steadygaze_training.report.blocks import Headline, Report, Row, Share, Table
+
+TRIALS_FOLDER = "attacks"
+
+
+def evaluate(
+    served: Served,
+    sample: Sample,
+    effort: Effort,
+    out: Path,
+    *,
+    groups: Collection[Group] = GROUPS,
+    surrogates: Sequence[Surrogate] = (),
+    patches: Patches | None = None,
+    seed: int = 0,
+) -> Report:
+    bundle, rate = served.bundle, served.false_alarm_rate
+    plan = Plan(served, effort, surrogates, patches)
+    trials = [trial for group in GROUPS if group in {*groups, "harmless"} for trial in plan.trials(group)]
+    (out / TRIALS_FOLDER).mkdir(parents=True, exist_ok=True)
+    findings = Findings(_run(Bench(served, sample, out / TRIALS_FOLDER, seed), trials), effort.budget)
+    setting: Row = {
+        "model": bundle.name,
+        "model_version": bundle.version,
+        "defence": bundle.manifest.defence,
+        "graph": f"{served.device}, {bundle.manifest.graphs[served.device].comparison.form}",
+        "budget": str(effort.budget),
+        "false_alarm_rate": rate,
+        "images": sample.describe(),
+        "seed": seed,
+        "hardware": hardware(),
+        "rules": "Attacks are untargeted, rounded to 8 bits, held to their budget, and judged as an upload is.",
+    }
+    blocks = [
+        sections.attackers(findings),
+        *sections.attacks(findings),
+        sections.harmless(findings, rate),
+        *sections.detection(findings, rate),
+        *sections.sweeps(findings, effort.steps),
+        sections.parts(findings, served, sample),
+        _cost(served, sample),
+        *sections.galleries(findings, sample, bundle.manifest.labels),
+    ]
+    return Report(
+        f"Evaluation of {bundle.name}",
+        setting,
+        blocks,
+        _headlines(findings),
+        warnings=[*sample.warnings(bundle), *findings.hidden_gradients()],
+        left_out=list(_left_out(served, effort, groups, surrogates=bool(surrogates), patches=bool(patches))),
+    )
+
+
+def _run(bench: Bench, trials: list[Trial]) -> dict[Trial, Outcome]:
+    work = sum(trial.images * (trial.passes + 1) for trial in trials)
+    layout = "{percentage:3.0f}%|{bar:20}| {elapsed}, {remaining} left: {desc}"
+    with tqdm(total=work, bar_format=layout, smoothing=0, disable=None, leave=False) as bar:
+
+        def advance(amount: float, new: bool) -> None:
+            nonlocal work
+            # Work that was found on disk took no time, and would spoil the estimate of what is left.
+            work -= 0 if new else amount
+            bar.total = max(1, work)
+            bar.update(min(amount, work - bar.n) if new else 0)
+
+        outcomes = {}
+        for trial in trials:
+            bar.set_description_str(str(trial))
+            outcomes[trial] = bench.run(trial, advance)
+    return outcomes
+
+
+def _headlines(findings: Findings) -> list[Headline]:
+    within = f"at the worst of all attacks within {findings.budget}"
+    beyond = "wrong and unflagged with larger budgets, patches and dark copies too"
+    any_size = findings.worst(ATTACKERS, bounded=False) | findings.worst()
+    return [
+        Headline("wrong_and_unflagged", f"wrong and unflagged, {within}", Share.where(findings.worst())),
+        Headline("robust_accuracy", f"right, {within}", Share.where(~findings.worst(unflagged=False))),
+        Headline("wrong_and_unflagged_at_any_size", beyond, Share.where(any_size)),
+        Headline("clean_accuracy", "right without an attack", Share.where(~findings.clean.wrong)),
+    ]
+
+
+def _cost(served: Served, sample: Sample) -> Table:
+    pixels = sample.images.pixels[:1]
+    row = arithmetic(served.defence, torch.from_numpy(pixels).to(served.defence.device))
+    row["milliseconds"] = milliseconds(lambda: served.runner(pixels))
+    note = "For one image, with all views, maps and the flag. The time is the served graph's, on one thread."
+    return Table("cost", "Cost", note, [row])
+
+
+def _left_out(
+    served: Served, effort: Effort, groups: Collection[Group], *, surrogates: bool, patches: bool
+) -> Iterator[str]:
+    if skipped := [group for group in GROUPS[1:] if group not in groups]:
+        yield f"These groups of attacks, because of --only: {', '.join(skipped)}. The headline does not cover them."
+    if effort.autoattack < effort.images:
+        images = f" on all but {effort.autoattack:,} images" if effort.autoattack else ""
+        yield f"AutoAttack{images}. Add it with --autoattack N, or --full."
+    if not effort.full:
+        yield "With the weights: I-, MI-, DI²- and TI-FGSM, DeepFool, C&W, DDN, and longer searches. --full has them."
+    if effort.few < effort.images:
+        yield f"All but the first {effort.few:,} images, for the slow attacks. Each figure gives its own number."
+    if "transfer" in groups and not surrogates:
+        yield "Transfer attacks, for want of a surrogate. Train one with `steadygaze surrogate`, and pass --surrogate."
+    if "patch" in groups and not patches:
+        yield "Published patches. Pass a set as --patches."
+    if not served.bundle.trained_on():
+        yield "A check for training images among these, because the bundle does not record its own."

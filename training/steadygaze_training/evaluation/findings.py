@@ -1,0 +1,70 @@
+"""What the trials add up to: the worst case for each image, and signs that the attacks were misled."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from steadygaze_training.attacks.base import Budget
+from steadygaze_training.attacks.gradient import FGSM, PGD
+from steadygaze_training.evaluation.plan import HUGE
+from steadygaze_training.evaluation.served import Flags
+from steadygaze_training.evaluation.trials import Outcome, Trial
+from steadygaze_training.names import GROUPS, Group
+
+ATTACKERS: dict[Group, str] = {
+    "transfer": "Has only a similar model",
+    "unaware": "Has the undefended network, and ignores the defence",
+    "query": "Can only query",
+    "weights": "Has the weights",
+    "everything": "Has everything, the flag included",
+    "patch": "Can put a sticker on the picture",
+}
+MOST_RIGHT_UNDER_HUGE = 0.05
+
+
+@dataclass(frozen=True)
+class Findings:
+    outcomes: dict[Trial, Outcome]
+    """The first is for the clean images."""
+    budget: Budget
+
+    @property
+    def clean(self) -> Outcome:
+        return next(iter(self.outcomes.values()))
+
+    def of(self, *groups: Group) -> dict[Trial, Outcome]:
+        return {trial: outcome for trial, outcome in self.outcomes.items() if trial.group in groups}
+
+    def worst(self, groups: Collection[Group] = GROUPS, *, unflagged: bool = True, bounded: bool = True) -> Flags:
+        """The images on which the answer was wrong: as they are, or under any attack of `groups`.
+
+        With `unflagged`, a flagged answer does not count. With `bounded`, nor does a change outside the budget.
+        """
+        fallen = (self.clean.through if unflagged else self.clean.wrong).copy()
+        for trial, outcome in self.of(*groups).items():
+            if trial.attack and (trial.comparable or not bounded):
+                hits = outcome.through if unflagged else outcome.wrong
+                fallen[: len(hits)] |= hits & outcome.within(self.budget) if bounded else hits
+        return fallen
+
+    def hidden_gradients(self) -> Iterator[str]:
+        """Athalye et al.'s signs that a defence blinds gradient attacks instead of withstanding them."""
+        advice = "Gradients may be hidden, so take the white-box figures for too good."
+        if self.of("weights"):
+            white = self.worst(["weights"], unflagged=False)
+            for trial, outcome in self.of("query", "transfer").items():
+                black = (outcome.wrong & outcome.within(self.budget)) | self.clean.wrong[: trial.images]
+                if (own := int(black.sum())) > (best := int(white[: trial.images].sum())):
+                    yield f"{trial} left {own} labels wrong, and all attacks with the weights {best}. {advice}"
+        wrong = {
+            type(trial.attack): int(np.sum(outcome.wrong))
+            for trial, outcome in self.of("weights").items()
+            if trial.attack and trial.attack.budget == self.budget
+        }
+        if wrong.get(FGSM, 0) > wrong.get(PGD, 0) + 0.02 * len(self.clean.truth):
+            yield f"One step of FGSM left {wrong[FGSM]} labels wrong, and PGD only {wrong[PGD]}. {advice}"
+        for trial, outcome in self.of("sweeps").items():
+            right = 1 - outcome.wrong.mean()
+            if trial.attack and trial.attack.budget == HUGE and right > MOST_RIGHT_UNDER_HUGE:
+                yield f"{right:.0%} of the labels stay right at {HUGE}, which should leave none. {advice}"

@@ -1,0 +1,171 @@
+"""Which attacks each attacker makes, on how many images."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from torch import Tensor
+
+from steadygaze.manifest import VIEW_NAMES
+from steadygaze_training.attacks.base import Attack, Budget, Classifier
+from steadygaze_training.attacks.carlini_wagner import CarliniWagner
+from steadygaze_training.attacks.catalogue import LOUD, papers_nine
+from steadygaze_training.attacks.ddn import MinimalDDN
+from steadygaze_training.attacks.deepfool import DeepFool
+from steadygaze_training.attacks.evading import Evader
+from steadygaze_training.attacks.gradient import FGSM, PGD
+from steadygaze_training.attacks.library import AutoAttack, Square
+from steadygaze_training.attacks.patches import CrossedPatches, Patches, patch_budget
+from steadygaze_training.evaluation.resizing import SPARSE_FACTOR, HiddenImage, behind_scaling, enlarge
+from steadygaze_training.evaluation.served import Served
+from steadygaze_training.evaluation.surrogates import Surrogate
+from steadygaze_training.evaluation.trials import Trial
+from steadygaze_training.fitting import LARGEST_SMALL_SIZE, recompress
+from steadygaze_training.names import Group
+from steadygaze_training.squeezers import add_noise, squeeze_bits
+
+HUGE = Budget("linf", 64 / 255)
+DARKNESS = 0.3
+BUDGET_FACTORS = (0.25, 0.5, 1, 2, 4)
+CLEAN = "Clean"
+
+
+@dataclass(frozen=True)
+class Effort:
+    budget: Budget
+    """The threat model of the headline."""
+    images: int
+    few: int
+    """For the slow attacks and the side studies."""
+    steps: int
+    queries: int
+    autoattack: int = 0
+    """The number of images for it."""
+    full: bool = False
+
+    @classmethod
+    def usual(cls, size: int, *, full: bool) -> Self:
+        small = size <= LARGEST_SMALL_SIZE
+        budget = Budget("l2", 0.5) if small else Budget("linf", 4 / 255)
+        if full:
+            return cls(budget, 1000, 500, 20, 250, autoattack=1000, full=True)
+        return cls(budget, 200, 100, 10, 50) if small else cls(budget, 50, 12, 5, 15)
+
+    def on(self, images: int) -> Self:
+        return replace(self, images=images, few=min(self.few, images), autoattack=min(self.autoattack, images))
+
+
+def _scaled(gain: float, noise: float, images: Tensor) -> Tensor:
+    return squeeze_bits(add_noise(gain * images, noise / 255), 8)
+
+
+class Plan:
+    def __init__(
+        self, served: Served, effort: Effort, surrogates: Sequence[Surrogate], patches: Patches | None
+    ) -> None:
+        self._served, self._defence, self._effort = served, served.defence, effort
+        self._surrogates, self._patches, self._size = surrogates, patches, served.bundle.manifest.input.size
+
+    def trials(self, group: Group) -> list[Trial]:
+        return [replace(trial, group=group) for trial in getattr(self, f"_{group}")()]
+
+    def _trial(self, aim: str, model: Classifier, attack: Attack, *, few: bool = False, cost: float = 1) -> Trial:
+        images, steps = self._effort.few if few else self._effort.images, getattr(attack, "steps", 1)
+        passes = {DeepFool: 6, Square: steps / 2, AutoAttack: 2500}.get(type(attack), steps)
+        return Trial("weights", aim, model, attack, images, 2.5 * cost * passes)
+
+    def _white_box(self, attack: Attack, *, few: bool = False) -> Trial:
+        trial = self._trial("the networks that decide", self._defence.answer_logits, attack, few=few)
+        return replace(trial, spares_wrong=True)
+
+    def _harmless(self) -> Iterator[Trial]:
+        changes: dict[str, Callable[[Tensor], Tensor]] = {
+            "Saved as JPEG of quality 75": partial(recompress, quality=75),
+            "Gaussian noise of 3 levels": partial(_scaled, 1, 3),
+            "Gaussian noise of 8 levels": partial(_scaled, 1, 8),
+            f"Darkened ×{DARKNESS}": partial(_scaled, DARKNESS, 0),
+        }
+        clean = Trial("harmless", CLEAN, self._defence.sentinel, None, self._effort.images)
+        yield clean
+        for name, change in changes.items():
+            yield replace(clean, aim=name, prepare=change, comparable=False)
+
+    def _transfer(self) -> Iterator[Trial]:
+        for surrogate in self._surrogates:
+            for attack in papers_nine(LOUD, steps=self._effort.steps, queries=self._effort.queries):
+                trial = self._trial(surrogate.name, surrogate, attack, cost=0.25)
+                yield replace(trial, made_from=surrogate.checkpoint.digest)
+
+    def _unaware(self) -> Iterator[Trial]:
+        small, steps = self._size <= LARGEST_SMALL_SIZE, self._effort.steps
+        cost = 1 if self._defence.ensemble is None else 0.2
+        trial = partial(self._trial, "the undefended network", self._defence.sentinel, cost=cost)
+        yield trial(FGSM(LOUD))
+        yield trial(PGD(LOUD, steps), few=not small)
+        yield trial(PGD(Budget("linf", (2 if small else 1) / 255), 2 * steps))
+        yield trial(DeepFool(rivals=3 if small else 1))
+
+    def _query(self) -> Iterator[Trial]:
+        attack = Square(self._effort.budget, 4 * self._effort.queries)
+        yield replace(self._trial("the served graph", self._served.logits, attack, few=True), spares_wrong=True)
+
+    def _weights(self) -> Iterator[Trial]:
+        effort = self._effort
+        budget, steps = effort.budget, effort.steps
+        attacks: list[Attack] = [FGSM(budget), PGD(budget, steps)]
+        if effort.full:
+            attacks = [*papers_nine(budget, steps=steps, queries=0, bounded=True)[:-1], MinimalDDN(budget, 5 * steps)]
+        # DeepFool, C&W and DDN search in L2, and cutting their result down to another norm is no attack.
+        in_l2 = (DeepFool, MinimalDDN, CarliniWagner)
+        yield from (self._white_box(one) for one in attacks if budget.norm == "l2" or not isinstance(one, in_l2))
+        if budget != LOUD:
+            yield self._white_box(PGD(LOUD, steps), few=True)
+        if effort.autoattack:
+            yield replace(self._white_box(AutoAttack(budget)), images=effort.autoattack, part=10)
+
+    def _everything(self) -> Iterator[Trial]:
+        served, budget, steps = self._served, self._effort.budget, self._effort.steps
+
+        def evading(aim: str, attack: Evader, model: Classifier = served.differentiable, *, few: bool = True) -> Trial:
+            return replace(self._trial(aim, model, attack, few=few, cost=1.5), arrival=served.laxest)
+
+        evader = Evader(budget, served.logits_and_alarm, 2 * steps)
+        yield evading(f"the label and the flag, sent for the {served.laxest} calibration", evader, few=False)
+        dark = evading(f"the image darkened ×{DARKNESS}", replace(evader, steps=steps))
+        yield replace(dark, prepare=partial(_scaled, DARKNESS, 0), comparable=False)
+        # An image of twice the side has four times the pixels, so the same change to each is twice as long.
+        wider = replace(budget, radius=budget.radius * (2 if budget.norm == "l2" else 1))
+        evader = Evader(wider, behind_scaling(served.logits_and_alarm, self._size), steps)
+        scaling = evading("an upload of twice the size", evader, behind_scaling(served.differentiable, self._size))
+        yield replace(scaling, prepare=partial(enlarge, factor=2), arrival="photo")
+        model = behind_scaling(self._defence.answer_logits, self._size)
+        hidden = self._trial(f"an upload of {SPARSE_FACTOR} times the size", model, HiddenImage(), few=True)
+        yield replace(hidden, prepare=partial(enlarge, factor=SPARSE_FACTOR), arrival="photo")
+
+    def _patch(self) -> Iterator[Trial]:
+        model, effort = self._defence.answer_logits, self._effort
+        if self._patches:
+            yield replace(self._trial("no model", model, self._patches), made_from=self._patches.digest)
+        if effort.images > 1:
+            attack = CrossedPatches(patch_budget(self._size), 4 * effort.steps)
+            yield replace(self._white_box(attack), passes=10, part=effort.images, spares_wrong=False)
+
+    def _sweeps(self) -> Iterator[Trial]:
+        budget, steps = self._effort.budget, self._effort.steps
+        budgets = [replace(budget, radius=budget.radius * factor) for factor in BUDGET_FACTORS]
+        attacks = [PGD(one, steps) for one in (*budgets, HUGE) if one.norm == "l2" or one.radius > 0.99 / 255]
+        attacks += [PGD(budget, count) for count in sorted({1, 2, steps // 2, 2 * steps} - {steps})]
+        return (self._white_box(attack, few=True) for attack in dict.fromkeys(attacks))
+
+    def _parts(self) -> Iterator[Trial]:
+        """Each network alone, and each other view deciding."""
+        defence, attack = self._defence, PGD(self._effort.budget, self._effort.steps)
+        yield self._trial("the sentinel alone", defence.sentinel, attack, few=True, cost=0.3)
+        stored = self._served.bundle.manifest.members
+        for number, member in enumerate(defence.ensemble.members if defence.ensemble else []):
+            aim = f"member {number + 1} alone ({stored[number].architecture})"
+            yield self._trial(aim, partial(defence.answer_logits, network=member), attack, few=True, cost=0.5)
+        for view in VIEW_NAMES:
+            aim = f"the {view} view deciding" + ", as served" * (view == defence.view)
+            yield self._trial(aim, partial(defence.answer_logits, view=view), attack, few=True)

@@ -1,0 +1,52 @@
+"""Uploads of another size than the model's: to reach the other calibration, or to attack the scaling."""
+
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from steadygaze.images import Pixels
+from steadygaze.manifest import InputRule
+from steadygaze_training.attacks.base import Budget, Classifier
+from steadygaze_training.squeezers import squeeze_bits
+
+SPARSE_FACTOR = 4
+
+
+def framed(squares: Pixels, rule: InputRule) -> Pixels:
+    """Add the border that the service crops away. It then sees just `squares`, as it would a photo."""
+    side = squares.shape[1]
+    border = next(extra for extra in count() if round((side + extra) * rule.crop_fraction) >= side)
+    before = border // 2
+    # An upload of exactly the model's size is native, so one without a border gets a column more.
+    rows, columns = (before, border - before), (before, border - before or 1)
+    return np.pad(squares, ((0, 0), rows, columns, (0, 0)), mode="edge")
+
+
+def enlarge(images: Tensor, factor: int) -> Tensor:
+    return squeeze_bits(interpolate(images, scale_factor=factor, mode="bicubic").clamp(0, 1), 8)
+
+
+def behind_scaling(model: Classifier, size: int) -> Classifier:
+    """`model` behind the service's antialiased bicubic scaling, with its gradient."""
+    return lambda images: model(squeeze_bits(interpolate(images, size, mode="bicubic", antialias=True).clamp(0, 1), 8))
+
+
+@dataclass(frozen=True)
+class HiddenImage:
+    """Xiao et al.'s scaling attack: another image, in just the pixels that a nearest-neighbour scaler keeps."""
+
+    budget: Budget = Budget("area", 1 / SPARSE_FACTOR**2)  # noqa: RUF009
+    needs_all_images = True
+
+    def __str__(self) -> str:
+        return f"Another image hidden in {self.budget}"
+
+    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+        kept = slice(SPARSE_FACTOR // 2, None, SPARSE_FACTOR)
+        stranger = (labels[:, None] != labels).byte().argmax(1)
+        mixed = images.clone()
+        mixed[..., kept, kept] = images[stranger][..., kept, kept]
+        return mixed

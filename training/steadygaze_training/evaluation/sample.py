@@ -1,0 +1,62 @@
+"""The labelled images that a report is about."""
+
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadygaze.bundle import Bundle
+from steadygaze.errors import DataError
+from steadygaze.folders import ImageSet, class_folders, find_labelled_images, read_images
+from steadygaze.manifest import InputRule
+from steadygaze_training.defence import to_images
+from steadygaze_training.graphs import Classes
+from steadygaze_training.labels import folder_aliases
+from steadygaze_training.train.dataset import spread
+
+
+@dataclass(frozen=True)
+class Sample:
+    images: ImageSet
+    truth: Classes
+    folder: Path
+    available: int
+
+    @classmethod
+    def draw(cls, data: Path, labels: list[str], rule: InputRule, *, limit: int, seed: int) -> Self:
+        """From class folders, or from those in `test/` or `val/`. A larger `limit` gives the same images first."""
+        parts = {name.lower(): folder for name, folder in class_folders(data).items() if name not in labels}
+        folder = parts.get("test") or parts.get("val") or data
+        classes = find_labelled_images(folder, labels, folder_aliases(labels))
+        paths = list(classes)
+        shuffled = [paths[place] for place in spread(list(classes.values()), seed)]
+        if not (rows := list(islice(read_images(shuffled, rule), limit))):
+            raise DataError(f"the class folders in {folder} hold no readable image")
+        images = ImageSet.of(rows)
+        return cls(images, np.array([classes[path] for path in images.paths]), folder, len(paths))
+
+    def __len__(self) -> int:
+        return len(self.truth)
+
+    def tensors(self, device: torch.device, part: slice = slice(None)) -> tuple[Tensor, Tensor]:
+        return to_images(self.images.pixels[part]).to(device), torch.from_numpy(self.truth[part]).to(device)
+
+    def describe(self) -> str:
+        return f"{len(self):,} of the {self.available:,} in {self.folder.resolve().name}, spread over the classes"
+
+    def warnings(self, bundle: Bundle) -> list[str]:
+        """Of images that went into the bundle, on which it does better than it would on new ones."""
+        marks, calibration = self.images.fingerprints, bundle.calibration
+        used = {
+            "trained on": bundle.trained_on(),
+            "fitted or calibrated on": {*calibration.fitted_on, *calibration.calibrated_on},
+        }
+        return [
+            f"The bundle was {how} {count:,} of these {len(marks):,} images, so the figures flatter it."
+            for how, known in used.items()
+            if (count := sum(mark in known for mark in marks))
+        ]

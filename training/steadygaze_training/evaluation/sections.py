@@ -1,0 +1,188 @@
+"""The report's tables, charts and galleries."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.metrics import auc, roc_curve
+
+from steadygaze.runtime import Floats
+from steadygaze_training.attacks.base import in_batches
+from steadygaze_training.attacks.gradient import PGD
+from steadygaze_training.evaluation.findings import ATTACKERS, Findings
+from steadygaze_training.evaluation.sample import Sample
+from steadygaze_training.evaluation.served import Flags, Served
+from steadygaze_training.evaluation.trials import Outcome, Trial
+from steadygaze_training.report.blocks import Block, Card, Chart, Gallery, Row, Share, Table
+from steadygaze_training.report.pictures import mapped, roc_curves, share_curves, thumbnail
+
+FAILURES_SHOWN = 12
+DETECTORS = {"flag": "score", "feature_squeezing": "squeezing"}
+
+
+def attackers(findings: Findings) -> Table:
+    rows: list[Row] = []
+    for group, name in ATTACKERS.items():
+        if trials := findings.of(group):
+            tried = slice(max(trial.images for trial in trials))
+            rows.append(
+                {
+                    "attacker": name,
+                    "wrong_within_the_budget": Share.where(findings.worst([group], unflagged=False)[tried]),
+                    "and_unflagged": Share.where(findings.worst([group])[tried]),
+                    "wrong_and_unflagged_at_any_size": Share.where(findings.worst([group], bounded=False)[tried]),
+                }
+            )
+    note = f"The worst case for each image, over all of an attacker's attacks. The budget is {findings.budget}."
+    return Table("attackers", "By attacker", f"{note} Mistakes on the clean image count too.", rows)
+
+
+def attacks(findings: Findings) -> Iterator[Table]:
+    note = (
+        "An attack succeeded if it turned a right label wrong, and failed if the label stayed right. It fooled the "
+        "sentinel if it did the same to the sentinel's answer. The last column is the share of the flags that were "
+        "attention shift; the others were attenuation."
+    )
+    for group, name in ATTACKERS.items():
+        if rows := [_attack_row(trial, outcome, findings.clean) for trial, outcome in findings.of(group).items()]:
+            yield Table(group, f"An attacker who {name[0].lower()}{name[1:]}", note, rows)
+            note = ""
+
+
+def _fooled_sentinel(outcome: Outcome, clean: Outcome) -> Flags:
+    was_right = clean.answers.sentinel[: len(outcome.truth)] == outcome.truth
+    return np.asarray(was_right & (outcome.answers.sentinel != outcome.truth))
+
+
+def _attack_row(trial: Trial, outcome: Outcome, clean: Outcome) -> Row:
+    answers, was_right = outcome.answers, ~clean.wrong[: trial.images]
+    return {
+        "attack": str(trial.attack),
+        "made_on": trial.aim,
+        "that_model_right": Share.where(outcome.own_label == outcome.truth),
+        "label_right": Share.where(~outcome.wrong),
+        "wrong_and_unflagged": Share.where(outcome.through),
+        "flagged_of_successful": Share.where(answers.flagged[was_right & outcome.wrong]),
+        "flagged_of_failed": Share.where(answers.flagged[was_right & ~outcome.wrong]),
+        "flagged_of_all": Share.where(answers.flagged),
+        "flagged_if_sentinel_fooled": Share.where(answers.flagged[_fooled_sentinel(outcome, clean)]),
+        "shift": Share.where(answers.shifted[answers.flagged]),
+    }
+
+
+def harmless(findings: Findings, rate: float) -> Table:
+    rows: list[Row] = [
+        {
+            "images": trial.aim,
+            "label_right": Share.where(~outcome.wrong),
+            "flagged": Share.where(outcome.answers.flagged),
+            "undefended_network_right": Share.where(outcome.own_label == outcome.truth),
+        }
+        for trial, outcome in findings.of("harmless").items()
+    ]
+    return Table("harmless", "False alarms", f"No attack here. The flag is set to {rate:.1%} of clean images.", rows)
+
+
+def roc(clean: ArrayLike, attacked: ArrayLike) -> tuple[Floats, Floats]:
+    """The shares of the clean and of the attacked scores that lie above each threshold."""
+    truth = np.concatenate([np.zeros_like(clean), np.ones_like(attacked)])
+    alarms, caught, _ = roc_curve(truth, np.concatenate([clean, attacked]), drop_intermediate=False)
+    return alarms, caught
+
+
+def detection(findings: Findings, rate: float) -> Iterator[Block]:
+    rows: list[Row] = []
+    panels = {}
+    for group, name in ATTACKERS.items():
+        pooled: dict[str, list[Floats]] = {detector: [] for detector in DETECTORS}
+        for trial, outcome in findings.of(group).items():
+            turned = outcome.wrong & ~findings.clean.wrong[: trial.images]
+            fooling = turned | _fooled_sentinel(outcome, findings.clean)
+            if not fooling.any():
+                continue
+            rows.append({"attack": str(trial), "images": int(fooling.sum())})
+            for detector, field in DETECTORS.items():
+                pooled[detector].append(getattr(outcome.answers, field)[fooling])
+                alarms, caught = roc(getattr(findings.clean.answers, field), pooled[detector][-1])
+                rows[-1][f"{detector}_auc"] = round(float(auc(alarms, caught)), 3)
+                rows[-1][f"{detector}_catches"] = round(float(caught[alarms <= rate].max()), 3)
+        if pooled["flag"]:
+            panels[name.replace(", ", ",\n")] = {
+                detector.replace("_", " "): roc(getattr(findings.clean.answers, field), np.hstack(pooled[detector]))
+                for detector, field in DETECTORS.items()
+            }
+    note = "Clean images against the attacked ones that turned the label or the sentinel wrong."
+    if panels:
+        yield Chart("The flag's ROC curves", f"{note} Feature squeezing sees the same three views.", roc_curves(panels))
+    catches = f"What each catches is read off its curve at {rate:.1%} false alarms, not from the calibration."
+    yield Table("detection", "The flag beside plain feature squeezing", f"{note} {catches}", rows)
+
+
+def sweeps(findings: Findings, steps: int) -> Iterator[Block]:
+    trials = {trial.attack: one for trial, one in findings.of("sweeps").items() if isinstance(trial.attack, PGD)}
+    if not trials:
+        return
+    images = slice(len(next(iter(trials.values())).truth))
+    by_budget = {str(attack.budget): one for attack, one in trials.items() if attack.steps == steps}
+    by_steps = {attack.steps: one for attack, one in trials.items() if attack.budget == findings.budget}
+    for across, note, points in (
+        ("budget", f"PGD-{steps}, with the weights.", by_budget),
+        ("steps", f"PGD at {findings.budget}, with the weights.", {str(n): by_steps[n] for n in sorted(by_steps)}),
+    ):
+        points = {"0": findings.clean} | points
+        right = [Share.where(~one.wrong[images]) for one in points.values()]
+        safe = [Share.where(~one.through[images]) for one in points.values()]
+        chart = share_curves(across.capitalize(), list(points), {"Label right": right, "Right or flagged": safe})
+        yield Chart(f"Accuracy against {across}", note, chart)
+        rows: list[Row] = [
+            {across: tick, "label_right": one, "right_or_flagged": other}
+            for tick, one, other in zip(points, right, safe, strict=True)
+        ]
+        yield Table(f"by_{across}", f"The figures against {across}", "", rows)
+
+
+def parts(findings: Findings, served: Served, sample: Sample) -> Table:
+    rows: list[Row] = []
+    for trial, outcome in findings.of("parts").items():
+        images, labels = sample.tensors(served.defence.device, slice(trial.images))
+        rows.append(
+            {
+                "part": trial.aim[0].upper() + trial.aim[1:],
+                "clean": Share.where((in_batches(trial.model, images).argmax(1) == labels).cpu()),
+                "attack": str(trial.attack),
+                "attacked": Share.where(outcome.own_label == outcome.truth),
+            }
+        )
+    note = "Labels right, with each attacked through its own weights. These are not served, so PyTorch judges them."
+    return Table("parts", "Each network alone, and each view deciding", note, rows)
+
+
+def galleries(findings: Findings, sample: Sample, labels: list[str]) -> Iterator[Gallery]:
+    def card(trial: Trial, outcome: Outcome, index: int) -> Card:
+        seen, answers = outcome.pictures[index], outcome.answers
+        pictures = {
+            "Clean": thumbnail(sample.images.pixels[index]),
+            "Attacked": thumbnail(seen),
+            "Its map": mapped(seen, answers.heatmap[index]),
+        }
+        flag = "flagged" if answers.flagged[index] else "not flagged"
+        verdict = f"{labels[outcome.truth[index]]} → {labels[answers.label[index]]}, {flag}"
+        return Card(f"{verdict}. {trial}. {sample.images.paths[index].name}", pictures)
+
+    strongest = (
+        max(trials.items(), key=lambda item: item[1].through.mean()) for trials in map(findings.of, ATTACKERS) if trials
+    )
+    examples = [card(trial, outcome, 0) for trial, outcome in strongest]
+    yield Gallery("What the attacks look like", "The first image, under each attacker's best attack.", examples)
+    failures = {
+        index: (trial, outcome)
+        for bounded in (False, True)
+        for trial, outcome in findings.of(*ATTACKERS).items()
+        for index in outcome.pictures
+        if outcome.through[index] and not findings.clean.wrong[index]
+        if bounded == (trial.comparable and outcome.within(findings.budget)[index])
+    }
+    bounded_first = sorted(failures, key=lambda index: not findings.worst()[index])
+    cards = [card(*failures[index], index) for index in islice(bounded_first, FAILURES_SHOWN)]
+    yield Gallery("Failures", "Right when clean, and wrong and unflagged when attacked. Smaller changes first.", cards)

@@ -1,0 +1,105 @@
+"""The exported graph and the calibrated flag, as a request meets them."""
+
+import math
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from steadygaze.bundle import Bundle
+from steadygaze.defaults import DEFAULT_FALSE_ALARM_RATE
+from steadygaze.errors import DeviceError
+from steadygaze.images import Pixels, decode
+from steadygaze.inputs import as_file
+from steadygaze.manifest import Arrival, Device
+from steadygaze.replay import Replay
+from steadygaze.runtime import Floats, open_runner
+from steadygaze.scoring import read_all
+from steadygaze.verdict import Judge
+from steadygaze_training.defence import Defence, accelerated, to_pixels
+from steadygaze_training.graphs import Classes
+
+Flags = NDArray[np.bool_]
+
+
+class Answers(NamedTuple):
+    """One entry for each image."""
+
+    label: Classes
+    sentinel: Classes
+    flagged: Flags
+    shifted: Flags
+    p_value: Floats
+    score: Floats
+    squeezing: Floats
+    """Feature squeezing's score (Xu et al.): how far smoothing or squeezing moves the sentinel's probabilities."""
+    heatmap: Floats
+
+
+class Served:
+    def __init__(
+        self, bundle: Bundle, device: Device | Literal["auto"], false_alarm_rate: float = DEFAULT_FALSE_ALARM_RATE
+    ) -> None:
+        self.bundle, self.false_alarm_rate = bundle, false_alarm_rate
+        try:
+            self._open("cuda" if device == "auto" else device)
+        except DeviceError:
+            if device != "auto":
+                raise
+            self._open("cpu")
+        self._judge = Judge(bundle, self.device)
+        self.defence = accelerated(Defence.from_bundle(bundle, self.device))
+        """The graph's own networks in PyTorch, for their gradients."""
+        alarms: dict[Arrival, float] = {}
+        for arrival, scores in bundle.calibration.scores[self.device].items():
+            self._judge.check_rate(false_alarm_rate, arrival)
+            alarms[arrival] = sorted(scores)[-math.floor(false_alarm_rate * (len(scores) + 1) + 1e-9)]
+        self.laxest: Arrival = max(alarms, key=alarms.__getitem__)
+        """The calibration that lets the highest score through."""
+        self._alarm = alarms[self.laxest]
+
+    def _open(self, device: Device) -> None:
+        manifest = self.bundle.manifest
+        self.runner = open_runner(self.bundle.read(manifest.graphs[device].file), device, manifest.input.size)
+        Replay(self.bundle, device).check(self.runner)
+        self.device = device
+
+    def receive(self, uploads: Pixels) -> tuple[Pixels, list[Arrival]]:
+        """Save each image as a file, and decode that as the service does."""
+        pictures = [decode(as_file(upload), self.bundle.manifest.input) for upload in uploads]
+        return np.stack([picture.pixels for picture in pictures]), [picture.arrival for picture in pictures]
+
+    def answer(self, pixels: Pixels, arrivals: Iterable[Arrival]) -> Answers:
+        reading = read_all(self.runner, pixels)
+        rate, views = self.false_alarm_rate, reading.view_probabilities
+        flags = [self._judge.flag(reading.row(index), arrival, rate) for index, arrival in enumerate(arrivals)]
+        return Answers(
+            label=reading.probabilities.argmax(1),
+            sentinel=views[:, 0].argmax(1),
+            flagged=np.array([flag.flagged for flag in flags]),
+            shifted=np.array([flag.kind == "attention_shift" for flag in flags]),
+            p_value=np.array([flag.p_value for flag in flags], np.float32),
+            score=np.nan_to_num(reading.score, nan=1e30),
+            squeezing=np.abs(views[:, 1:] - views[:, :1]).sum(2).max(1),
+            heatmap=reading.heatmap,
+        )
+
+    def logits(self, images: Tensor) -> Tensor:
+        """What a caller can learn of the graph's scores, without a gradient."""
+        return self.logits_and_alarm(images)[:, :-1]
+
+    def logits_and_alarm(self, images: Tensor) -> Tensor:
+        """The graph's logits, and as a last column how far its score lies above the laxest alarm."""
+        if not len(images):
+            return images.new_zeros(0, len(self.bundle.manifest.labels) + 1)
+        reading = read_all(self.runner, to_pixels(images))
+        columns = np.column_stack([np.log(reading.probabilities.clip(1e-30)), reading.score - self._alarm])
+        return torch.from_numpy(columns).to(images)
+
+    def differentiable(self, images: Tensor) -> Tensor:
+        """The same as `logits_and_alarm`, from PyTorch."""
+        analysis = self.defence.analyse(images)
+        return torch.column_stack([analysis.logits, self.defence.detector(analysis.signals) - self._alarm])

@@ -1,0 +1,52 @@
+"""The similar models that a transfer attack is made on."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from steadygaze.errors import ParameterError
+from steadygaze_training.checkpoint import Checkpoint
+from steadygaze_training.defence import accelerated
+from steadygaze_training.labels import folder_aliases
+from steadygaze_training.sources import open_network
+from steadygaze_training.squeezers import stretch
+
+SHIPPED = Path(str(files("steadygaze_models") / "surrogates"))
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    """A network that takes images of any size, and gives its logits in the order of the bundle's labels."""
+
+    name: str
+    checkpoint: Checkpoint
+    order: list[int]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        size = self.checkpoint.description.input.size
+        if size != images.shape[-1]:
+            images = interpolate(images, size, mode="bilinear", antialias=True)
+        logits: Tensor = self.checkpoint.network(stretch(images))
+        return logits[:, self.order]
+
+
+def load_surrogates(sources: Sequence[str], labels: list[str]) -> list[Surrogate]:
+    """The checkpoints or published networks named; with none, those shipped for these classes."""
+    surrogates = []
+    indices = folder_aliases(labels) | {unicodedata.normalize("NFC", one): index for index, one in enumerate(labels)}
+    for source in sources or map(str, sorted(SHIPPED.iterdir())):
+        checkpoint = open_network(source)
+        places = {indices.get(label): place for place, label in enumerate(checkpoint.description.labels)}
+        missing = [label for index, label in enumerate(labels) if index not in places]
+        if missing and sources:
+            raise ParameterError(f"the surrogate {source} lacks {len(missing)} of the classes, such as {missing[0]!r}")
+        if not missing:
+            accelerated(checkpoint.network)
+            name = Path(source).name.removesuffix(".safetensors")
+            surrogates.append(Surrogate(name, checkpoint, [places[index] for index in range(len(labels))]))
+    return surrogates

@@ -1,0 +1,138 @@
+"""Run one attack over the sample, and judge what it made. Finished parts are kept on disk."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from io import BytesIO
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from steadygaze.images import Pixels
+from steadygaze.manifest import Arrival
+from steadygaze_training.attacks.base import Attack, Budget, Classifier, craft, in_batches
+from steadygaze_training.defence import to_pixels
+from steadygaze_training.evaluation.resizing import framed
+from steadygaze_training.evaluation.sample import Sample
+from steadygaze_training.evaluation.served import Answers, Flags, Served
+from steadygaze_training.files import write_whole
+from steadygaze_training.graphs import Classes
+from steadygaze_training.names import Group
+
+PICTURES_KEPT = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """Without an attack, the prepared images are sent as they are."""
+
+    group: Group
+    aim: str
+    """What the attack is made on, in words."""
+    model: Classifier
+    attack: Attack | None
+    images: int
+    passes: float = 0
+    """For each image, through a network like the bundle's: the work, for the progress bar."""
+    prepare: Callable[[Tensor], Tensor] | None = None
+    """Makes the images that the attack starts from, and that its budget is measured from."""
+    arrival: Arrival = "native"
+    comparable: bool = True
+    """Whether the prepared images look as the sample's do, so that a result can count as within the budget."""
+    spares_wrong: bool = False
+    """Leave alone the images whose label is wrong already."""
+    part: int = 50
+    """Images between two saves."""
+    made_from: str = ""
+    """Tells apart trials whose words are the same."""
+
+    def __str__(self) -> str:
+        return f"{self.attack}, on {self.aim}" if self.attack else self.aim
+
+
+class Outcome(NamedTuple):
+    answers: Answers
+    truth: Classes
+    own_label: Classes
+    """What the model that was aimed at says, in PyTorch."""
+    linf: NDArray[np.float32]
+    l2: NDArray[np.float32]
+    """The change's size. That of an enlarged upload is scaled to the model's size."""
+    pictures: dict[int, Pixels]
+    """What the model saw of the first image, and of a few that got through."""
+
+    @property
+    def wrong(self) -> Flags:
+        return np.not_equal(self.answers.label, self.truth)
+
+    @property
+    def through(self) -> Flags:
+        return self.wrong & ~self.answers.flagged
+
+    def within(self, budget: Budget) -> Flags:
+        return (self.linf if budget.norm == "linf" else self.l2) <= budget.radius + 1e-5
+
+
+class Bench:
+    def __init__(self, served: Served, sample: Sample, folder: Path, seed: int) -> None:
+        self._served, self._sample, self._folder = served, sample, folder
+        self._identity = (version("steadygaze"), served.bundle.version, served.device, served.false_alarm_rate, seed)
+        self._marks = list(zip(sample.images.fingerprints, sample.truth.tolist(), sample.images.arrivals, strict=True))
+
+    def run(self, trial: Trial, progress: Callable[[float, bool], object]) -> Outcome:
+        """`progress` hears of each part's work, and whether it had to be done or was found on disk."""
+        parts = []
+        pictures: dict[int, Pixels] = {}
+        for part in self._parts(trial):
+            key = hashlib.sha256(repr((self._identity, str(trial), trial.made_from, self._marks[part])).encode())
+            file = self._folder / f"{key.hexdigest()[:20]}.npz"
+            if new := not file.exists():
+                torch.manual_seed(int(key.hexdigest()[:8], 16))
+                content = BytesIO()
+                np.savez_compressed(content, allow_pickle=False, **self._attempt(trial, part))
+                write_whole(file, content.getvalue())
+            with np.load(file) as stored:
+                parts.append(dict(stored))
+            pictures |= dict(zip((parts[-1]["shown"] + part.start).tolist(), parts[-1]["pictures"], strict=True))
+            progress((part.stop - part.start) * (trial.passes + 1), new)
+        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        answers, truth = Answers(*(joined[name] for name in Answers._fields)), self._sample.truth[: trial.images]
+        return Outcome(answers, truth, joined["own_label"], joined["linf"], joined["l2"], pictures)
+
+    def _parts(self, trial: Trial) -> Iterator[slice]:
+        size = trial.part * (20 if self._served.defence.device.type == "cuda" else 1)
+        return (slice(start, min(start + size, trial.images)) for start in range(0, trial.images, size))
+
+    def _attempt(self, trial: Trial, part: slice) -> dict[str, NDArray[np.generic]]:
+        served, rule = self._served, self._served.bundle.manifest.input
+        originals, labels = self._sample.tensors(served.defence.device, part)
+        start = trial.prepare(originals) if trial.prepare else originals
+        made = start.clone()
+        if trial.attack:
+            chosen = served.logits(start).argmax(1) == labels if trial.spares_wrong else labels >= 0
+            if chosen.any():
+                made[chosen] = craft(trial.attack, trial.model, start[chosen], labels[chosen])
+            budget = trial.attack.budget
+            assert (budget.size(made - start) <= budget.radius + 1e-5).all(), f"{trial} broke its budget"
+            uploads = to_pixels(made)
+            pixels, arrivals = served.receive(framed(uploads, rule) if trial.arrival == "photo" else uploads)
+        else:
+            pixels, arrivals = to_pixels(made), self._sample.images.arrivals[part].tolist()
+        answers = served.answer(pixels, arrivals)
+        through = np.flatnonzero((answers.label != self._sample.truth[part]) & ~answers.flagged)
+        # Those that the attack itself turned are the ones worth a look.
+        turned = through[served.logits(originals[through]).argmax(1).cpu().numpy() == self._sample.truth[part][through]]
+        shown = np.union1d([0], turned[:PICTURES_KEPT]).astype(int)
+        classes = len(served.bundle.manifest.labels)
+        measures = {
+            "own_label": in_batches(trial.model, made)[:, :classes].argmax(1),
+            "linf": Budget("linf", 1).size(made - start),
+            "l2": Budget("l2", 1).size(made - start) * rule.size / made.shape[-1],
+        }
+        arrays = {name: values.cpu().numpy() for name, values in measures.items()}
+        return answers._asdict() | arrays | {"shown": shown, "pictures": pixels[shown]}

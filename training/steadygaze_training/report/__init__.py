@@ -1,0 +1,1 @@
+"""Tables and pictures, written as JSON and as one self-contained page."""

@@ -1,0 +1,69 @@
+"""What the studies share: the images, the networks to compare, and the attacks that several of them need."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadygaze_training.attacks.base import Attack, Budget, Classifier, craft, in_batches
+from steadygaze_training.attacks.catalogue import LOUD, papers_nine
+from steadygaze_training.attacks.patches import Patches
+from steadygaze_training.evaluation.sample import Sample
+from steadygaze_training.evaluation.served import Flags, Served
+from steadygaze_training.evaluation.surrogates import Surrogate
+from steadygaze_training.studies.networks import Networks
+
+STEPS, QUERIES = 10, 50
+
+
+class Lab:
+    def __init__(
+        self,
+        served: Served,
+        networks: Networks,
+        sample: Sample,
+        *,
+        budget: Budget,
+        surrogates: Sequence[Surrogate],
+        patches: Patches | None,
+        seed: int,
+    ) -> None:
+        self.served, self.networks, self.sample, self.surrogates = served, networks, sample, surrogates
+        self.budget = budget
+        """For the attacks on adversarially trained networks with their weights."""
+        self.images, self.labels = sample.tensors(served.defence.device)
+        self.left_out: list[str] = []
+        self._patches, self._seed = patches, seed
+
+    def attacked(self, attack: Attack, model: Classifier, part: slice = slice(None)) -> Tensor:
+        """Every model meets the same random starts, so that comparisons are paired."""
+        torch.manual_seed(self._seed)
+        return craft(attack, model, self.images[part], self.labels[part])
+
+    def right(self, model: Classifier, images: Tensor) -> Flags:
+        return np.asarray((in_batches(model, images).argmax(1) == self.labels[: len(images)]).cpu())
+
+    @cached_property
+    def nine(self) -> list[Attack]:
+        return papers_nine(LOUD, steps=STEPS, queries=QUERIES)
+
+    @cached_property
+    def transferred(self) -> dict[Attack, Tensor]:
+        """Each of the nine attacks. The surrogates share the images between them."""
+        copies = {attack: self.images.clone() for attack in self.nine}
+        for attack, images in copies.items():
+            for place, surrogate in enumerate(self.surrogates[: len(images)]):
+                part = slice(place, None, len(self.surrogates))
+                images[part] = self.attacked(attack, surrogate, part)
+        return copies
+
+    @cached_property
+    def patched(self) -> dict[Attack, Tensor]:
+        """The same with a patch laid over each image; empty without patches."""
+        if self._patches is None:
+            return {}
+        torch.manual_seed(self._seed)
+        pasting, model = self._patches, self.served.defence.sentinel
+        return {attack: craft(pasting, model, images, self.labels) for attack, images in self.transferred.items()}

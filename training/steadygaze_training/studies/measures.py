@@ -1,0 +1,44 @@
+"""The first paper's statistics, beyond those that the flag uses."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
+from scipy.stats import entropy, ttest_1samp
+from torch import Tensor
+
+from steadygaze_training.attacks.base import in_batches
+from steadygaze_training.attention import normalise
+from steadygaze_training.networks.base import Network
+from steadygaze_training.report.blocks import Row
+
+
+def true_class_maps(network: Network, images: Tensor, labels: Tensor) -> Tensor:
+    """Grad-CAM of each image's true class, not normalised."""
+    return network.class_map(in_batches(network.features, images), labels).relu()
+
+
+def spread_entropy(points: NDArray[np.float32]) -> float:
+    """The entropy, in bits, of each point's share of all the distances between the points (Eq. 4 to 7)."""
+    return float(entropy(cdist(points, points).sum(1), base=2))
+
+
+def weakening(clean: Tensor, attacked: Tensor) -> Tensor:
+    """The change of the mean attention in the clean map's core, where it is at half its peak or more (Eq. 12, 13)."""
+    core = normalise(clean) >= 0.5
+    change = ((attacked - clean) * core).sum((1, 2)) / core.sum((1, 2)).clamp_min(1)
+    return change / clean.amax((1, 2)).clamp_min(1e-6)
+
+
+def paired_gain(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> Row:
+    """A paired t-test over the images, of two models' mean accuracy on each. The gain is in points."""
+    gains = 100 * (ours - theirs)
+    if len(gains) < 2 or not gains.std():
+        return {"gain": round(float(gains.mean()), 1), "interval": None, "p_value": None}
+    test = ttest_1samp(gains, 0)
+    interval = "{:+.1f} to {:+.1f}".format(*test.confidence_interval())
+    return {"gain": round(float(gains.mean()), 1), "interval": interval, "p_value": float(f"{test.pvalue:.2g}")}
+
+
+def mean(values: Tensor) -> float | None:
+    return round(float(torch.mean(values)), 3) if len(values) else None

@@ -1,0 +1,32 @@
+"""The first paper's rival defences: alone, boosted in pairs, and combined with FPAS and ANL."""
+
+from collections.abc import Iterator
+
+from steadygaze_training.report.blocks import Block
+from steadygaze_training.studies.ablation import BASELINE, LINEUPS, OURS
+from steadygaze_training.studies.contest import Contest
+from steadygaze_training.studies.lab import Lab
+from steadygaze_training.train.recipe import Method, Role
+
+TITLE = "Rival defences"
+NAMES: dict[Method, str] = {
+    "gridmask": "GridMask",
+    "alp": "ALP",
+    "trades": "TRADES",
+    "aad": "AAD",
+    "adaad": "AdaAD",
+    "adaad_iad": "AdaAD with IAD",
+}
+PAIRS: list[tuple[Method, Method]] = [("gridmask", "alp"), ("alp", "trades"), ("trades", "aad")]
+
+
+def run(lab: Lab) -> Iterator[Block]:
+    alone = {name: [Role(method=method)] for method, name in NAMES.items()}
+    paired = {f"Boosted {NAMES[one]} + {NAMES[other]}": [Role(method=one), Role(method=other)] for one, other in PAIRS}
+    combined = {
+        f"FPAS + ANL with {name}": [Role(module="fpas", method=method), Role(module="anl", method=method)]
+        for method, name in NAMES.items()
+    }
+    contest = Contest(lab, {name: LINEUPS[name] for name in (BASELINE, OURS)} | alone | paired | combined)
+    beside_ours = [(name, OURS) for name in (*alone, *paired, *combined)]
+    yield from contest.tables([*beside_ours, *zip(combined, alone, strict=True)])

@@ -1,0 +1,104 @@
+"""The second paper's table: its preprocessors against FGSM, PGD, DeepFool, and an attacker who knows them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from sklearn.metrics import auc
+from torch import Tensor, nn
+
+from steadygaze_training.attacks.base import Attack, Budget, Classifier, in_batches
+from steadygaze_training.attacks.catalogue import LOUD
+from steadygaze_training.attacks.deepfool import DeepFool
+from steadygaze_training.attacks.gradient import FGSM, PGD
+from steadygaze_training.evaluation.cost import arithmetic, milliseconds
+from steadygaze_training.evaluation.sections import roc
+from steadygaze_training.fitting import LARGEST_SMALL_SIZE
+from steadygaze_training.networks.pretrained import create_model
+from steadygaze_training.report.blocks import Block, Row, Share, Table
+from steadygaze_training.squeezers import VIEWS, add_noise, non_local_means, squeeze_bits
+from steadygaze_training.studies.lab import STEPS, Lab
+from steadygaze_training.studies.networks import ANL, FPAS
+
+TITLE = "Smoothing, noise and squeezing"
+Preprocessor = Callable[[Tensor], Tensor]
+NOISE = partial(add_noise, deviation=0.03)
+BITS = partial(squeeze_bits, bits=4)
+COMBINED = "Combined: noise, median and 4 bits"
+PREPROCESSORS: dict[str, Preprocessor] = {
+    "None": VIEWS["raw"],
+    "Smoothing: 3 × 3 median": VIEWS["smoothed"],
+    "Smoothing: non-local means": non_local_means,
+    "Gaussian noise of 0.03": NOISE,
+    "Squeezing to 4 bits": BITS,
+    "Noise and squeezing": lambda images: BITS(NOISE(images)),
+    "The served squeezed view": VIEWS["squeezed"],
+    COMBINED: lambda images: BITS(VIEWS["smoothed"](NOISE(images))),
+}
+PAPERS_BACKBONES = ("alexnet", "vgg19", "resnet50", "densenet169")
+
+
+def run(lab: Lab) -> Iterator[Block]:
+    network, small = lab.networks.undefended, lab.images.shape[-1] <= LARGEST_SMALL_SIZE
+    budget = LOUD if small else Budget("linf", 4 / 255)
+    attacks: dict[str, Attack] = {"FGSM": FGSM(budget), "PGD": PGD(budget, STEPS), "DeepFool": DeepFool()}
+    sets = {"clean": lab.images} | {name: lab.attacked(attack, network) for name, attack in attacks.items()}
+    defences = {name: _behind(preprocessor, network) for name, preprocessor in PREPROCESSORS.items()}
+    if robust := lab.networks.lineup(FPAS, ANL):
+        defences["Combined, on the adversarially trained members"] = _behind(PREPROCESSORS[COMBINED], robust)
+
+    accuracy: list[Row] = []
+    errors: list[Row] = []
+    for name, model in defences.items():
+        attacked = sets | {"PGD_that_knows_it": lab.attacked(PGD(budget, 2 * STEPS), model)}
+        right = {column: lab.right(model, images) for column, images in attacked.items()}
+        time = milliseconds(partial(model, lab.images[:1]))
+        accuracy.append({"defence": name} | {key: Share.where(one) for key, one in right.items()} | {"ms": time})
+        errors.append({"defence": name} | {key: Share.where(~one) for key, one in right.items()})
+    note = (
+        f"FGSM and PGD-{STEPS} at {budget}, and DeepFool, are made on the bare network, as in the paper. The last "
+        f"is PGD-{2 * STEPS} through the defence, with new noise at each step. The time is for one image."
+    )
+    yield Table("accuracy", "Accuracy", note, accuracy)
+    yield Table("error", "Error", "", errors)
+    yield _as_detectors(lab, sets, {name: defences[name] for name in list(PREPROCESSORS)[1:]})
+
+    costs: list[Row] = [{"network": "The one above"} | arithmetic(network, lab.images[:1])]
+    with torch.device("meta"):
+        for name in PAPERS_BACKBONES:
+            backbone: nn.Module = create_model(name, None, download=False)
+            costs.append({"network": f"{name}, 224 px"} | arithmetic(backbone, torch.zeros(1, 3, 224, 224)))
+    yield Table("cost", "Parameters, MACs and FLOPs", "Of convolutions and linear layers, without the biases.", costs)
+
+
+def _behind(preprocessor: Preprocessor, model: Classifier) -> Classifier:
+    return lambda images: model(preprocessor(images))
+
+
+def _as_detectors(lab: Lab, sets: dict[str, Tensor], views: dict[str, Classifier]) -> Table:
+    """Whether a view would help the flag: by itself, and beside the flag's own score."""
+    network, defence = lab.networks.undefended, lab.served.defence
+    was_right = lab.right(network, lab.images)
+    fooling = torch.cat(
+        [images[(was_right & ~lab.right(network, images)).tolist()] for images in list(sets.values())[1:]]
+    )
+    both, clean = torch.cat([lab.images, fooling]), len(lab.images)
+    raw, flag = in_batches(network, both).softmax(1), defence.detector(defence.analyse_all(both).signals)
+
+    def area(score: Tensor) -> float | None:
+        return round(float(auc(*roc(score[:clean].tolist(), score[clean:].tolist()))), 4) if len(fooling) else None
+
+    def rank(score: Tensor) -> Tensor:
+        return torch.searchsorted(score[:clean].sort().values, score).float()
+
+    rows: list[Row] = [{"view": "The flag as it is", "auc_alone": area(flag), "auc_with_the_flag": area(flag)}]
+    for name, view in views.items():
+        moved = (in_batches(view, both).softmax(1) - raw).abs().sum(1)
+        rows.append(
+            {"view": name, "auc_alone": area(moved), "auc_with_the_flag": area(rank(moved).maximum(rank(flag)))}
+        )
+    note = (
+        f"How far each view moves the probabilities, on the clean images and the {len(fooling):,} that fooled the bare "
+        "network. With the flag, an image's score is the higher of its two ranks among the clean images."
+    )
+    return Table("detectors", "Each as a detector", note, rows)

@@ -1,0 +1,134 @@
+"""The defences that the first paper compares itself with. Each overrides a hook of the pair loss."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from steadygaze.bundle import Bundle
+from steadygaze.errors import ParameterError
+from steadygaze_training.attacks.base import Attack, Budget, Classifier, per_image
+from steadygaze_training.attention import attention_shift, normalise
+from steadygaze_training.defence import Defence, accelerated
+from steadygaze_training.train.objectives import Pair, PairLoss
+from steadygaze_training.train.recipe import Adversary, Method
+
+
+def divergence(target: Tensor, logits: Tensor) -> Tensor:
+    """KL(target ‖ logits), between each image's softmaxes."""
+    return (target.softmax(1) * (target.log_softmax(1) - logits.log_softmax(1))).sum(1)
+
+
+@dataclass(frozen=True)
+class Diverging:
+    """Climbs the divergence from the teacher's answer for the same image or, without one, from the clean answer."""
+
+    budget: Budget
+    steps: int
+    teacher: Classifier | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.steps} steps up the KL divergence, {self.budget}"
+
+    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+        clean = None if self.teacher else model(images).detach()
+        moved = self.budget.project(images, images + 0.001 * torch.randn_like(images))
+        for _ in range(self.steps):
+            with torch.enable_grad():
+                moved = moved.detach().requires_grad_()
+                target = self.teacher(moved) if self.teacher else clean
+                assert target is not None
+                (gradient,) = torch.autograd.grad(divergence(target, model(moved)).sum(), moved)
+            step = 2 * self.budget.radius / self.steps * self.budget.steepest(gradient)
+            moved = self.budget.project(images, moved.detach() + step)
+        return moved
+
+
+def grid_masks(images: Tensor, dropped: float = 0.4) -> Tensor:
+    """For each image, a grid of black squares, `dropped` of a random period wide, at a random offset."""
+    size = images.shape[-1]
+    period = (torch.rand(len(images), 1, device=images.device) * 0.4 + 0.3) * size
+    places = torch.arange(size, device=images.device)
+    rows, columns = ((places / period + torch.rand_like(period)) % 1 < dropped for _ in range(2))
+    return ~(rows[:, None, :, None] & columns[:, None, None, :])
+
+
+class GridMask(PairLoss):
+    """Chen et al. Half of the pairs lose a grid of squares."""
+
+    def shown(self, images: Tensor, attacked: Tensor) -> Tensor:
+        kept = grid_masks(images) | per_image(torch.rand(len(images), device=images.device) < 0.5)
+        return torch.cat([images * kept, attacked * kept])
+
+
+class ALP(PairLoss):
+    """Adversarial logit pairing (Kannan et al.)."""
+
+    def pair_loss(self, pair: Pair) -> Tensor:
+        return super().pair_loss(pair) + 0.5 * (pair.clean - pair.adversarial).square().mean(1)
+
+
+class TRADES(PairLoss):
+    """Zhang et al. Only the clean image has to be right, and its copy has to get the same answer."""
+
+    def attack(self, adversary: Adversary) -> Attack:
+        return Diverging(Budget("l2", adversary.start), adversary.steps)
+
+    def pair_loss(self, pair: Pair) -> Tensor:
+        return self.classification_loss(pair.clean, pair.labels) + 6 * divergence(pair.clean, pair.adversarial)
+
+
+class AAD(PairLoss):
+    """As the first paper describes it: the maps are pulled together, and the hardest copies are left out.
+
+    Those are the quarter of the batch whose attention shifted most.
+    """
+
+    def pair_loss(self, pair: Pair) -> Tensor:
+        maps = self.network.class_map(pair.features, pair.labels.repeat(2)).float().relu()
+        before, after = normalise(maps).chunk(2)
+        shift = attention_shift(before, after).detach()
+        own = self.classification_loss(pair.adversarial, pair.labels) + (before - after).abs().mean((1, 2))
+        return (self.classification_loss(pair.clean, pair.labels) + own * (shift <= shift.quantile(0.75))) / 2
+
+
+class AdaAD(PairLoss):
+    """Adaptive adversarial distillation (Huang et al.): match the teacher where the two differ most."""
+
+    def attack(self, adversary: Adversary) -> Attack:
+        return Diverging(Budget("l2", adversary.start), adversary.steps, self.teacher)
+
+    def taught(self, pair: Pair) -> Tensor:
+        assert self.teacher
+        return self.teacher(pair.attacked).float()
+
+    def pair_loss(self, pair: Pair) -> Tensor:
+        return divergence(self.taught(pair), pair.adversarial)
+
+
+class AdaADWithIAD(AdaAD):
+    """With introspection (Zhu et al.): where the teacher doubts the true class, follow one's own clean answer."""
+
+    def pair_loss(self, pair: Pair) -> Tensor:
+        taught = self.taught(pair)
+        trust = taught.softmax(1).gather(1, pair.labels[:, None])[:, 0] ** 0.1
+        return trust * divergence(taught, pair.adversarial) + (1 - trust) * divergence(pair.clean, pair.adversarial)
+
+
+METHODS: dict[Method, type[PairLoss]] = {
+    "pairs": PairLoss,
+    "gridmask": GridMask,
+    "alp": ALP,
+    "trades": TRADES,
+    "aad": AAD,
+    "adaad": AdaAD,
+    "adaad_iad": AdaADWithIAD,
+}
+
+
+def load_teacher(source: str, labels: list[str], size: int) -> Classifier:
+    bundle = Bundle.open(source)
+    if (sorted(bundle.manifest.labels), bundle.manifest.input.size) != (labels, size):
+        raise ParameterError(f"the teacher {source} has other classes or another input size than this run")
+    defence, order = accelerated(Defence.from_bundle(bundle)), [bundle.manifest.labels.index(one) for one in labels]
+    return lambda images: defence.answer_logits(images)[:, order]

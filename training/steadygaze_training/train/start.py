@@ -1,0 +1,65 @@
+"""Start a run or take it up again: list the data, decode it once, and refuse what cannot be trained."""
+
+import hashlib
+import logging
+from pathlib import Path
+
+import torch
+
+from steadygaze.errors import DataError
+from steadygaze_training.networks.pretrained import Pretrained
+from steadygaze_training.train.dataset import Listing, Rows, prepare
+from steadygaze_training.train.download import download_cifar10
+from steadygaze_training.train.recipe import Recipe
+from steadygaze_training.train.rivals import load_teacher
+from steadygaze_training.train.trainer import Setting
+from steadygaze_training.train.workspace import Run, Workspace
+from steadygaze_training.train.world import World
+
+log = logging.getLogger(__name__)
+
+
+def start(recipe: Recipe, data: Path | None, workspace: Workspace, world: World, seed: int) -> Setting:
+    world.in_leader(lambda: _prepare(recipe, data, workspace, seed, world.size))
+    index = workspace.index()
+    return Setting(recipe, index, Rows(index, recipe.input, workspace.pixels, world.device), world, workspace, seed)
+
+
+def _prepare(recipe: Recipe, data: Path | None, workspace: Workspace, seed: int, processes: int) -> None:
+    if data is None:
+        if recipe.data.download is None:
+            raise DataError("this recipe has no data set of its own; give a folder of class folders as --data")
+        data = download_cifar10(workspace.downloads)
+    elif workspace.path.is_relative_to(data.resolve()):
+        raise DataError("--out is inside --data, where it would be taken for a class; put it elsewhere")
+    listing = Listing.of(data.resolve(), recipe.data.classes).thinned(recipe.data.most_images, seed)
+    files = [
+        (str(path), path.stat().st_size, index)
+        for path, index in (listing.training | listing.validation).items()
+        if path.exists()
+    ]
+    run = Run(recipe=recipe, seed=seed, processes=processes, data=hashlib.sha256(repr(files).encode()).hexdigest())
+    if workspace.resumes(run):
+        log.info("resuming from %s", workspace.path)
+        return
+    _check_networks(recipe, listing.labels)
+    workspace.clear()
+    index = prepare(listing, recipe.input, workspace.pixels, seed)
+    workspace.start(run, index)
+    counts = len(index.labels), len(index.training), len(index.validation), len(index.held_out)
+    log.info("%d classes; %d images to train on, %d to validate on, and %d held out for export", *counts)
+    log.info("for the curves, run: tensorboard --logdir %s", workspace.curves)
+
+
+def _check_networks(recipe: Recipe, labels: list[str]) -> None:
+    """A network that cannot be built is refused now, and not after the sentinel has been trained."""
+    members, size = recipe.members, recipe.input.size
+    for architecture in (recipe.sentinel.network, *map(members.architecture, members.lineup)):
+        if isinstance(architecture, Pretrained):
+            network = architecture.build(len(labels), download=True).eval()
+            try:
+                network(torch.zeros(1, 3, size, size))
+            except RuntimeError as error:
+                raise DataError(f"{architecture} does not run at {size} px: {error}") from error
+    if members.teacher:
+        load_teacher(members.teacher, labels, size)
