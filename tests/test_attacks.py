@@ -98,10 +98,10 @@ def test_a_budget_in_levels_is_not_taken_for_one_in_pixel_units(tmp_path):
 def test_the_command_offers_each_attack_and_keeps_its_budget(stripes_folder, tmp_path, name):
     original = sorted(stripes_folder.rglob("*.PNG"))[0]
     steps = [] if name == "fgsm" else ["--steps", 10]
-    options = ["--attack", name, "--target", "answer", "--norm", "l2", "--budget", 6, *steps]
+    options = ["--attack", name, "--target", "answer", *steps, *["--norm", "l2", "--budget", 6] * (name != "patch")]
     assert not in_process("attack", DATA / "format-1", original, "--out", tmp_path, *options)
     change = np.asarray(Image.open(tmp_path / f"{original.stem}.png"), float) - np.asarray(Image.open(original))
-    assert 0 < np.linalg.norm(change) / 255 <= 6
+    assert 0 < np.linalg.norm(change) / 255 <= (9 if name == "patch" else 6)
     assert (tmp_path / "patch.npz").exists() == (name == "patch")
 
 
@@ -115,10 +115,10 @@ def test_autoattack_breaks_a_model_of_few_classes_with_little_budget_to_spare(li
     assert widened(craft(AutoAttack(Budget("l2", 0.52)), widened, image, torch.tensor([1]))).argmax() == 0
 
 
-@pytest.mark.parametrize("budget", [Budget("linf", 22 / 255), Budget("l2", 1.3)], ids=str)
+@pytest.mark.parametrize("budget", [Budget("linf", 22 / 255), Budget("l2", 2.0)], ids=str)
 def test_square_asks_only_for_images_that_could_be_uploaded(linear, budget):
     model, image, _ = linear
-    images = torch.cat([image, image + 51 / 255])
+    images = torch.cat([image, image - 102 / 255])
 
     def oracle(tried):
         nearest = torch.stack([budget.size(tried - one) for one in images]).amin(0)

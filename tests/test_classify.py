@@ -58,6 +58,17 @@ def test_the_table_shows_the_flag_and_overlays_overwrite_nothing(folder):
         assert (first.size, second.size) == ((256, 170), (64, 64))
 
 
+def test_an_empty_folder_a_pipe_or_a_long_name_stops_nothing(tmp_path):
+    (tmp_path / "empty").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    (long := tmp_path / f"{'é' * 124}.jpg").write_bytes(CAT)
+    result = steadygaze("classify", tmp_path / "empty", tmp_path / "pipe", long, "--overlays", tmp_path / "out")
+    assert (result.returncode, result.stdout.splitlines()[-1][:3]) == (1, "cat")
+    assert "empty holds no" in result.stderr
+    assert "pipe: it is a folder, a pipe" in result.stderr
+    assert len(list((tmp_path / "out").iterdir())) == 1
+
+
 def test_fail_on_flag_sets_the_exit_status(guarded, terse):
     def status(name, url):
         return steadygaze("classify", EXAMPLES / name, "--fail-on-flag", "--url", url, STEADYGAZE_API_KEY=KEY)
@@ -80,10 +91,8 @@ def test_csv_keeps_class_and_file_names_from_becoming_formulas(stripes_folder, m
 @given(name=st.text("=+-@\t\r\n ;,\"'a", min_size=1), delimiter=st.sampled_from(",;"))
 def test_no_name_makes_a_cell_that_a_spreadsheet_would_run(name, delimiter):
     line = csv_line(name, Failure(error=Problem.of(415, name)))
-    (cells,) = csv.reader([line])
-    assert len(cells) == len(COLUMNS)
-    assert not cells[0].lstrip().startswith(tuple("=+-@"))
-    assert not next(csv.reader([line], delimiter=delimiter))[0].lstrip().startswith(tuple("=+-@"))
+    assert len(next(csv.reader([line]))) == len(COLUMNS)
+    assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in next(csv.reader([line], delimiter=delimiter)))
 
 
 def test_a_reader_that_leaves_early_causes_no_complaint(tmp_path):
@@ -98,6 +107,8 @@ def test_a_reader_that_leaves_early_causes_no_complaint(tmp_path):
     ("options", "cause"),
     [
         (["--model", "nowhere"], "not a bundle"),
+        (["--url", ""], "looks like http://"),
+        (["--model", "\x1b[2J"], r"\x1b[2J is not a bundle"),
         (["--url", "localhost:8000"], "looks like http://"),
         (["--false-alarm-rate", "1e-9"], "calibration images"),
         (["--overlays", EXAMPLES / "cat.jpg"], "File exists"),

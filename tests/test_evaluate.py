@@ -39,7 +39,18 @@ def command(stripes_folder, tmp_path_factory):
     training, surrogate = write_classes(folder / "training", 300, seed=5), folder / "vgg.safetensors"
     assert not in_process("surrogate", "vgg", "--data", training, "--out", surrogate, "--size", 16, "--epochs", 12)
     np.savez(folder / "patches.npz", patches=crops(2, size=50), targets=[0, 1])
-    options = ["--surrogate", surrogate, "--patches", folder / "patches.npz", "--steps", 4, "--budget", 0.6]
+    options = [
+        "--surrogate",
+        surrogate,
+        "--patches",
+        folder / "patches.npz",
+        "--steps",
+        4,
+        "--norm",
+        "l2",
+        "--budget",
+        0.6,
+    ]
     return ["evaluate", TOY, "--data", stripes_folder, "--limit", 12, *options, "--out", folder / "out"]
 
 
@@ -55,7 +66,7 @@ def test_the_headline_is_at_least_as_bad_as_any_one_attack_within_the_budget(rep
     assert max(row["wrong_and_unflagged"]["count"] for row in rows) <= headline["wrong_and_unflagged"]["count"]
     assert headline["robust_accuracy"]["count"] <= min(row["label_right"]["count"] for row in rows)
     assert headline["robust_accuracy"]["share"] < headline["clean_accuracy"]["share"] - 0.2
-    assert [len(tables[name]) for name in ("attackers", "transfer", "patch", "parts")] == [6, 9, 2, 6]
+    assert [len(tables[name]) for name in ("attackers", "transfer", "patch", "parts")] == [6, 10, 2, 6]
     assert tables["by_budget"][-1]["label_right"]["count"] == 0
     assert any("AutoAttack" in line for line in report["left_out"])
     assert not report["warnings"]
@@ -87,6 +98,11 @@ def test_fail_under_is_a_gate_on_the_headline(report, command):
     safe = 1 - report["headlines"]["wrong_and_unflagged"]["share"]
     assert in_process(*command, "--fail-under", safe + 0.01) == 3
     assert "0.65" in in_process(*command, "--fail-under", 65)
+    assert "add weights" in in_process(*command, "--fail-under", 0.5, "--only", "patch")
+
+
+def test_a_budget_without_its_norm_is_refused(stripes_folder, tmp_path):
+    assert "--norm" in in_process("evaluate", TOY, "--data", stripes_folder, "--out", tmp_path, "--budget", "8/255")
 
 
 def test_a_surrogates_classes_are_matched_by_name(command):

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import os
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -52,6 +53,7 @@ def test_mistakes_raise_with_the_cause(interface):
     for image, options, cause in [
         (CAT[:500], {}, "truncated"),
         (np.full((8, 8, 3), 200.0), {}, "floats from 0 to 1"),
+        (np.broadcast_to(np.uint8(0), (20_000, 20_000, 3)), {}, "megapixels"),
         (None, {}, "a path, bytes"),
         (CAT, {"topk": 1}, "topk"),
         (CAT, {"model": "other"}, "model"),
@@ -59,8 +61,18 @@ def test_mistakes_raise_with_the_cause(interface):
     ]:
         with pytest.raises(SteadygazeError, match=cause):
             interface.classify(image, **options)
-    with pytest.raises(SteadygazeError, match="list of paths"):
-        next(interface.classify_many(str(PATH)))
+    for one in (str(PATH), cat(), np.asarray(cat())):
+        with pytest.raises(SteadygazeError, match="list of paths"):
+            next(interface.classify_many(one))
+
+
+def test_use_after_a_fork_or_after_closing_is_refused_and_does_not_hang(server, monkeypatch):
+    with Client(server.url) as client, monkeypatch.context() as forked:
+        forked.setattr(os, "getpid", lambda: 0)
+        with pytest.raises(SteadygazeError, match="process that made it"):
+            client.classify(CAT)
+    with pytest.raises(SteadygazeError, match="closed"):
+        client.classify(CAT)
 
 
 def turned(form):

@@ -109,7 +109,9 @@ def test_a_grafted_network_computes_exactly_what_the_original_did_and_can_learn_
     assert [bool(gradient.any()) for gradient in gradients] == [True, True]
 
 
-@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "convnext_atto", "mobilenetv3_small_050", "no_such_network"])
+@pytest.mark.parametrize(
+    "name", ["vit_tiny_patch16_224", "convnext_atto", "mobilenetv3_small_050", "crossvit_tiny_240", "no_such_network"]
+)
 def test_a_network_without_a_true_closed_form_map_is_refused_by_name(name):
     with pytest.raises(ParameterError, match=name):
         Pretrained(name=name).build(10)

@@ -116,6 +116,8 @@ def test_a_service_that_gives_labels_only_gives_no_more_here(terse, connect):
         ({"data": [0.5, 0, 0]}, 400),
         ({"data": [0, 0]}, 400),
         ({"data": [10**400, 0, 0]}, 400),
+        ({"data": [[[[1]], [[2]], [[3]]]]}, 400),
+        ({"data": [[]] * 200_001}, 413),
         ({"datatype": "FP32"}, 400),
         ({"shape": [1, 3, 1, 1]}, 400),
         ({"shape": [1, 20_000, 20_000, 3]}, 413),

@@ -124,7 +124,7 @@ def test_the_studies_run_on_a_bundles_own_networks(stripes_folder, tmp_path):
 def test_the_rivals_are_trained_by_a_recipe_and_boosted(tmp_path, monkeypatch):
     for name, count in {"train": 150, "test": 6}.items():
         write_classes(tmp_path / "data" / name, count, seed=count)
-    recipe = (DATA / "toy-recipe.toml").read_text().replace("epochs = 5", f"epochs = 1\nteacher = '{TOY}'")
+    recipe = (DATA / "toy-recipe.toml").read_text().replace("epochs = 5", "epochs = 1")
     (tmp_path / "recipe.toml").write_text(recipe)
     options = ["--bundle", TOY, "--data", tmp_path / "data", "--surrogate", TOY / "sentinel.safetensors"]
     assert "--recipe small" in in_process("study", "rivals", *options, "--out", tmp_path)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import BinaryIO, Literal, cast
 
 from steadygaze.bundle import Bundle
-from steadygaze.defaults import SHIPPED
+from steadygaze.defaults import DEFAULT_FALSE_ALARM_RATE, SHIPPED
 from steadygaze.engine import Engine
-from steadygaze.errors import ParameterError, UnavailableError
+from steadygaze.errors import ParameterError
 from steadygaze.interface import Interface
 from steadygaze.manifest import DEVICES
 from steadygaze.metrics import Metrics
@@ -29,13 +29,17 @@ class Classifier(Interface[Classification]):
         *,
         device: Literal["auto", "cpu", "cuda"] = "auto",
         threads: int | None = None,
+        false_alarm_rate: float = DEFAULT_FALSE_ALARM_RATE,
     ) -> None:
-        if device not in ("auto", *DEVICES) or (threads is not None and threads < 1):
-            raise ParameterError("device is auto, cpu or cuda, and threads is 1 or more")
-        settings, metrics = Settings.model_construct(device=device, threads=threads), Metrics()
+        if device not in ("auto", *DEVICES) or (threads is not None and threads < 1) or not 0 < false_alarm_rate < 1:
+            raise ParameterError(
+                "device is auto, cpu or cuda, threads is 1 or more, and false_alarm_rate is from 0 to 1"
+            )
+        settings = Settings.model_construct(device=device, threads=threads, false_alarm_rate=false_alarm_rate)
+        metrics = Metrics()
         self._model = load_model(Bundle.open(bundle), settings, metrics)
         self._pipeline = Pipeline(settings, metrics, logs_flags=False)
-        self.window = min(128, 4 * self._model.engine.width)
+        super().__init__(min(128, 4 * self._model.engine.width))
         # A loop of its own, in a thread, works beside the caller's if there is one, as there is in a notebook.
         self._loop, self._stop = asyncio.new_event_loop(), Future[None]()
         thread = threading.Thread(target=_run_until, args=(self._loop, self._stop), name="classifier", daemon=True)
@@ -46,13 +50,10 @@ class Classifier(Interface[Classification]):
     def info(self) -> ModelInfo:
         return self._model.info
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self._closing()
 
     def _start(self, file: BinaryIO, options: ClassifyOptions) -> Future[Classification]:
-        if self._stop.done():
-            file.close()
-            raise UnavailableError("the classifier is closed")
         answer = self._pipeline.classify(Upload(file), self._model, options)
         # Nothing is withheld under the default settings.
         return cast(Future[Classification], asyncio.run_coroutine_threadsafe(answer, self._loop))

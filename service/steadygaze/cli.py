@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from steadygaze.errors import SteadygazeError
+from steadygaze.text import printable
 
 COMMANDS = {
     "serve": ("steadygaze", "serve bundles over HTTP"),
@@ -55,6 +56,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (SteadygazeError, OSError) as error:
-        sys.exit(f"steadygaze: {' '.join(str(error).split())}")
+        sys.exit(f"steadygaze: {printable(' '.join(str(error).split()))}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        # An orderly exit would wait for each thread that is still asking a stalled service.
+        sys.stdout.flush()
+        os._exit(130)

@@ -1,5 +1,6 @@
 """Classify through a running service."""
 
+import os
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -11,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from steadygaze.errors import ParameterError, ServiceError, UnknownModelError
 from steadygaze.interface import Interface
-from steadygaze.schemas import Answer, ClassifyOptions, ModelInfo, Models, Problem
+from steadygaze.schemas import Answer, ClassifyOptions, LabelOnly, ModelInfo, Models, Problem
 
 Document = TypeVar("Document")
 ANSWER, MODELS = TypeAdapter[Answer](Answer), TypeAdapter(Models)
@@ -38,7 +39,8 @@ class Client(Interface[Answer]):
             raise ParameterError("the service's address looks like http://localhost:8000, with no password or query")
         if api_key and not api_key.strip().isprintable():
             raise ParameterError("the API key holds a line break or another control character")
-        self._url, self._model, self.window = url.rstrip("/"), model, 2 * connections
+        super().__init__(2 * connections)
+        self._url, self._model = url.rstrip("/"), model
         self._threads = ThreadPoolExecutor(connections, "client")
         self._http = urllib3.PoolManager(
             headers={"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {},  # type: ignore[dict-item]
@@ -68,25 +70,31 @@ class Client(Interface[Answer]):
             f"there is no model {self._model!r}; choose from {', '.join(one.model for one in models)}"
         )
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._http.clear()
 
     def _start(self, file: BinaryIO, options: ClassifyOptions) -> Future[Answer]:
         query = options.model_copy(update={"model": self._model}).model_dump(exclude_defaults=True)
-        return self._threads.submit(lambda: self._ask(ANSWER, f"/v1/classify?{urlencode(query)}", file.read()))
+        return self._threads.submit(self._ask, ANSWER, f"/v1/classify?{urlencode(query)}", file)
 
-    def _ask(self, schema: TypeAdapter[Document], route: str, body: bytes | None = None) -> Document:
+    def _ask(self, schema: TypeAdapter[Document], route: str, file: BinaryIO | None = None) -> Document:
+        method, headers = "GET", dict(self._http.headers)
+        if file:
+            method, headers["Content-Length"] = "POST", str(file.seek(0, os.SEEK_END))
+            file.seek(0)
         try:
-            response = self._http.request(
-                "GET" if body is None else "POST", self._url + route, body=body, redirect=False
-            )
+            response = self._http.request(method, self._url + route, body=file, headers=headers, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             cause = getattr(error, "reason", error)
             raise ServiceError(f"no answer from {self._url} ({cause.__cause__ or cause}); is it running?") from error
         try:
             if response.status == 200:
-                return schema.validate_json(response.data)
+                document = schema.validate_json(response.data)
+                if isinstance(document, LabelOnly):
+                    # An answer that fits no richer type must not pass for a bare label, and lose its flag.
+                    LabelOnly.model_validate_json(response.data, extra="forbid")
+                return document
             raise ServiceError(Problem.model_validate_json(response.data).detail, response.status)
         except ValidationError:
             message = f"{self._url} answered {response.status} {response.reason}, and not as steadygaze does"

@@ -1,6 +1,7 @@
 """Find and read images in users' folders."""
 
 import logging
+import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from steadygaze.manifest import Arrival, InputRule
 
 CHUNK = 256
 NAMES_SHOWN = 12
+LONGEST_STEM = 230
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
 
 def free_name(folder: Path, stem: str, suffix: str) -> Path:
     """Never an existing file: it could be an original, or the copy of a namesake from another folder."""
+    stem = os.fsencode(stem)[:LONGEST_STEM].decode(errors="ignore")
     names = (folder / (f"{stem}-{number}{suffix}" if number > 1 else f"{stem}{suffix}") for number in count(1))
     return next(name for name in names if not name.exists())
 

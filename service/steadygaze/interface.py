@@ -1,16 +1,17 @@
 """What the in-process classifier and the HTTP client have in common."""
 
+import os
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from os import PathLike
 from typing import BinaryIO, Generic, Self, TypedDict, TypeVar, Unpack
 
 from pydantic import ValidationError
 
-from steadygaze.errors import ParameterError, SteadygazeError, first_fault
-from steadygaze.inputs import ImageLike, as_file
+from steadygaze.errors import ParameterError, SteadygazeError, UnavailableError, first_fault
+from steadygaze.inputs import ImageLike, as_file, is_one_image
 from steadygaze.schemas import ClassifyOptions, Failure, HeatmapDetail, ModelInfo, Problem
 
 Reply = TypeVar("Reply")
@@ -28,8 +29,9 @@ class Options(TypedDict, total=False):
 class Interface(ABC, Generic[Reply]):
     """Any number of threads may share one."""
 
-    window: int
-    """How many images `classify_many` has under way."""
+    def __init__(self, window: int) -> None:
+        """`window` is how many images `classify_many` has under way."""
+        self._window, self._process, self._closed, self._lock = window, os.getpid(), False, threading.Lock()
 
     @property
     @abstractmethod
@@ -37,7 +39,7 @@ class Interface(ABC, Generic[Reply]):
         """The model's labels, input size and calibration."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def _release(self) -> None: ...
 
     @abstractmethod
     def _start(self, file: BinaryIO, options: ClassifyOptions) -> Future[Reply]: ...
@@ -49,13 +51,13 @@ class Interface(ABC, Generic[Reply]):
     def classify_many(self, images: Iterable[ImageLike], **options: Unpack[Options]) -> Iterator[Reply | Failure]:
         """Classify several at a time, in order and in bounded memory. A bad image fails alone."""
         checked, waiting = _checked(options), deque[Future[Reply]]()
-        if isinstance(images, str | bytes | PathLike):
+        if is_one_image(images):
             raise ParameterError("classify_many takes several images, such as a list of paths; for one, use classify")
         self.info.check_rate(checked.false_alarm_rate)
         try:
             for image in images:
                 waiting.append(self._submit(image, checked))
-                if len(waiting) >= self.window:
+                if len(waiting) >= self._window:
                     yield _outcome(waiting.popleft())
             while waiting:
                 yield _outcome(waiting.popleft())
@@ -70,9 +72,19 @@ class Interface(ABC, Generic[Reply]):
             failed = Future[Reply]()
             failed.set_exception(error)
             return failed
-        future = self._start(file, options)
+        with self._lock:
+            if self._closed or os.getpid() != self._process:
+                file.close()
+                cause = "it is closed" if self._closed else "its threads stayed in the process that made it"
+                raise UnavailableError(f"this {type(self).__name__} cannot classify: {cause}; make a new one")
+            future = self._start(file, options)
         future.add_done_callback(lambda _: file.close())
         return future
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._release()
 
     def __enter__(self) -> Self:
         return self

@@ -2,10 +2,12 @@
 
 import csv
 import json
+import re
 from collections.abc import Callable, Sequence
 from io import StringIO
 
 from steadygaze.schemas import Answer, Failure
+from steadygaze.text import printable
 
 Line = Callable[[str, Answer | Failure], str]
 COLUMNS = (
@@ -21,11 +23,8 @@ COLUMNS = (
     "error",
 )
 WIDEST_LABEL = 28
-
-
-def printable(text: str) -> str:
-    """Users' text, with nothing in it that a terminal would act on."""
-    return "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in text)
+# A spreadsheet runs a cell that starts as a formula does. In many languages a semicolon starts a cell too.
+FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
 
 
 def _cells(path: str, answer: Answer | Failure) -> dict[str, object]:
@@ -40,21 +39,17 @@ def json_line(path: str, answer: Answer | Failure) -> str:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet runs text that starts as a formula does, unless an apostrophe goes before it."""
-    if isinstance(cell, str) and (cell.lstrip().startswith(tuple("=+-@＝＋－＠")) or cell.startswith(("\t", "\r"))):  # noqa: RUF001
-        return f"'{cell}"
-    return cell
+    return FORMULA.sub("'", printable(cell)) if isinstance(cell, str) else cell
 
 
 def csv_row(cells: Sequence[object]) -> str:
-    # Quoting all text keeps a name with a semicolon in one cell, where that is the separator.
     csv.writer(line := StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="").writerow(cells)
     return line.getvalue()
 
 
 def csv_line(path: str, answer: Answer | Failure) -> str:
     cells = _cells(path, answer)
-    return csv_row([_inert(printable(one) if isinstance(one, str) else one) for one in map(cells.get, COLUMNS)])
+    return csv_row([_inert(cells.get(column)) for column in COLUMNS])
 
 
 def table(labels: Sequence[str]) -> tuple[str, Line]:

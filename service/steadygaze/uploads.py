@@ -93,7 +93,8 @@ class Receiver:
                 self._admission.shed(f"there is no room to hold the upload ({error.strerror})")
             if unpack:
                 run, large = asyncio.get_running_loop().run_in_executor, body.size > LARGE_BODY
-                files = await run(self._unpacker, unpack, files[0]) if large else unpack(files[0])
+                with self._admission.place(1, body.size):
+                    files = await run(self._unpacker, unpack, files[0]) if large else unpack(files[0])
             with self._admission.place(min(len(files), BATCH_WINDOW), body.size) as count_as_large:
                 yield [Upload(file, count_as_large) for file in files]
 

@@ -11,21 +11,25 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 import steadygaze
-from steadygaze.defaults import FAILED_CHECK, SHIPPED
-from steadygaze.errors import ForbiddenError, ParameterError
+from steadygaze.defaults import DEFAULT_FALSE_ALARM_RATE, FAILED_CHECK, SHIPPED
+from steadygaze.errors import DataError, ForbiddenError, ParameterError
 from steadygaze.folders import find_images, free_name
 from steadygaze.interface import Interface, Options
-from steadygaze.listing import COLUMNS, Line, csv_line, csv_row, json_line, printable, table
+from steadygaze.listing import COLUMNS, Line, csv_line, csv_row, json_line, table
 from steadygaze.schemas import Answer, Classification, Failure, HeatmapDetail, LabelOnly
+from steadygaze.text import printable
 
 log = logging.getLogger(__name__)
 
 
 def _interface(arguments: Namespace) -> Interface[Any]:
-    if arguments.url:
+    if arguments.model == "":
+        raise ParameterError("--model is empty")
+    if arguments.url is not None:
         logging.getLogger("urllib3").setLevel(logging.ERROR)
         return steadygaze.Client(arguments.url, model=arguments.model, api_key=os.environ.get("STEADYGAZE_API_KEY"))
-    return steadygaze.Classifier(arguments.model or SHIPPED, device=arguments.device)
+    rate = arguments.false_alarm_rate or DEFAULT_FALSE_ALARM_RATE
+    return steadygaze.Classifier(arguments.model or SHIPPED, device=arguments.device, false_alarm_rate=rate)
 
 
 def _layout(arguments: Namespace, labels: list[str]) -> tuple[str, Line]:
@@ -34,6 +38,18 @@ def _layout(arguments: Namespace, labels: list[str]) -> tuple[str, Line]:
     if arguments.json:
         return "", json_line
     return (csv_row(COLUMNS), csv_line) if arguments.csv else table(labels)
+
+
+def _files(named: list[Path]) -> tuple[list[Path], int]:
+    """Also how many folders gave none. A file that is missing fails in its turn, like any other bad file."""
+    paths, failed = [], 0
+    for path in named:
+        try:
+            paths += find_images([path]) if path.is_dir() else [path]
+        except (DataError, OSError) as error:
+            log.error("steadygaze: %s", printable(str(error)))
+            failed += 1
+    return paths, failed
 
 
 def _save_overlay(folder: Path, path: Path, answer: Answer | Failure) -> None:
@@ -47,14 +63,13 @@ def run(arguments: Namespace) -> None:
     usual: HeatmapDetail = "overlay" if arguments.json or arguments.overlays else "none"
     heatmap: HeatmapDetail = arguments.heatmap or usual
     options = Options(top_k=arguments.top_k, heatmap=heatmap, false_alarm_rate=arguments.false_alarm_rate)
-    # A file that is missing fails in its turn, like any other bad file.
-    paths = [one for path in arguments.paths for one in (find_images([path]) if path.is_dir() else [path])]
+    paths, failed = _files(arguments.paths)
     if arguments.overlays:
         arguments.overlays.mkdir(parents=True, exist_ok=True)
-    failed = flagged = 0
+    flagged = 0
     with _interface(arguments) as interface, logging_redirect_tqdm():
         heading, line = _layout(arguments, interface.info.labels)
-        answers = tqdm(interface.classify_many(paths, **options), total=len(paths), leave=False, disable=None, delay=1)
+        answers = tqdm(interface.classify_many(paths, **options), total=len(paths), leave=False, disable=None)
         show = answers.write if sys.stdout.isatty() else print
         for place, (path, answer) in enumerate(zip(paths, answers, strict=True)):
             if isinstance(answer, Failure):

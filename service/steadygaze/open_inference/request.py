@@ -17,13 +17,14 @@ from steadygaze.inputs import as_file
 from steadygaze.settings import MEBIBYTE, Settings
 
 MOST_JSON_MIB = 16
-"""Numbers in JSON take ten times their size in memory once they are parsed."""
+MOST_VALUES, MOST_CONTAINERS = 1_000_000, 200_000
+"""Once it is parsed, each number, list and key takes many times its size in memory."""
 INPUTS = {"image": ("BYTES", [-1]), "pixels": ("UINT8", [-1, -1, -1, 3])}
 
 
-class InputParameters(BaseModel, extra="forbid"):
+class InputParameters(BaseModel):
     binary_data_size: NonNegativeInt | None = None
-    content_type: str | None = None
+    shared_memory_region: None = None
 
 
 class Input(BaseModel):
@@ -34,7 +35,11 @@ class Input(BaseModel):
     data: list[Any] | None = None
 
 
-class OutputParameters(BaseModel, extra="forbid"):
+class OutputParameters(BaseModel):
+    """Triton's extensions that would change the reply are refused, and not passed over."""
+
+    shared_memory_region: None = None
+    classification: Literal[0] = 0
     binary_data: bool | None = None
 
 
@@ -72,8 +77,11 @@ class Reader:
         if (length := int(announced or size)) > MOST_JSON_MIB * MEBIBYTE:
             raise TooLargeError(f"the JSON is over the limit of {MOST_JSON_MIB} MiB; send the tensor as binary data")
         body.seek(0)
+        text = body.read(length)
+        if text.count(b",") > MOST_VALUES or sum(map(text.count, b"[{:")) > MOST_CONTAINERS:
+            raise TooLargeError("the JSON holds too many values; send the tensor as binary data")
         try:
-            self.header = Header.model_validate_json(body.read(length))
+            self.header = Header.model_validate_json(text)
         except ValidationError as error:
             advice = "send one input: image, with files as BYTES, or pixels, as UINT8"
             raise BadRequestError(f"the request is wrong at {first_fault(error)[:200]}; {advice}") from error
@@ -84,7 +92,11 @@ class Reader:
             raise BadRequestError("the input needs either data, or a binary_data_size that is the rest of the body")
         self._check(tensor)
         try:
-            return _files(tensor, data, body) if tensor.name == "image" else _pixels(tensor, data, body)
+            return (
+                _files(tensor, data, body)
+                if tensor.name == "image"
+                else _pixels(tensor, data, body, self.settings.max_pixels)
+            )
         except (ValueError, TypeError, OverflowError, struct.error) as error:
             form = "files, in base64 if in JSON" if tensor.name == "image" else "whole numbers from 0 to 255"
             raise BadRequestError(f"the data is not {tensor.shape} {form}") from error
@@ -118,16 +130,19 @@ def _files(tensor: Input, data: list[Any] | None, body: BinaryIO) -> list[Binary
     return files
 
 
-def _pixels(tensor: Input, data: list[Any] | None, body: BinaryIO) -> list[BinaryIO]:
+def _pixels(tensor: Input, data: list[Any] | None, body: BinaryIO, most: int) -> list[BinaryIO]:
     if data is None:
         if not tensor.parameters or tensor.parameters.binary_data_size != math.prod(tensor.shape):
             raise ValueError
         each = tensor.shape[1:]
         return [
-            as_file(np.frombuffer(body.read(math.prod(each)), np.uint8).reshape(each)) for _ in range(tensor.shape[0])
+            as_file(np.frombuffer(body.read(math.prod(each)), np.uint8).reshape(each), most)
+            for _ in range(tensor.shape[0])
         ]
     # Without a type, one long string among the numbers would make every element that wide.
-    numbers = np.array(data, np.float64).reshape(tensor.shape)
-    if not np.array_equal(numbers, numbers.clip(0, 255).round()):
+    numbers = np.array(data, np.float64)
+    if list(numbers.shape) not in (tensor.shape, [math.prod(tensor.shape)]) or not np.array_equal(
+        numbers, numbers.clip(0, 255).round()
+    ):
         raise ValueError
-    return [as_file(image) for image in numbers.astype(np.uint8)]
+    return [as_file(image, most) for image in numbers.reshape(tensor.shape).astype(np.uint8)]

@@ -48,7 +48,10 @@ def open_inference_routes(
 
     async def metadata(request: Request) -> Response:
         info = model_of(request).info
-        inputs = [{"name": name, "datatype": datatype, "shape": shape} for name, (datatype, shape) in INPUTS.items()]
+        inputs = [
+            {"name": name, "datatype": datatype, "shape": shape, "optional": True}
+            for name, (datatype, shape) in INPUTS.items()
+        ]
         outputs = [
             {"name": name, "datatype": one.datatype, "shape": [-1, *one.shape]}
             for name, one in outputs_of(info, label_only=label_only).items()

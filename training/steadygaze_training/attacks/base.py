@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from steadygaze_training.squeezers import squeeze_bits
 
 Classifier = Callable[[Tensor], Tensor]
 """Images, (N, 3, H, W) in [0, 1], to logits."""
+
+Norm = Literal["linf", "l2", "area"]
 
 PIXELS_PER_BATCH = 50 * 32 * 32
 MARGIN = 0.2
@@ -32,8 +34,13 @@ def lead(logits: Tensor, labels: Tensor) -> Tensor:
 class Budget:
     """The threat model: how far an image may move, with pixels in [0, 1]; or the share of its area that may change."""
 
-    norm: Literal["linf", "l2", "area"]
+    norm: Norm
     radius: float
+
+    @classmethod
+    def of(cls, norm: Norm, radius: float) -> Self:
+        """A budget in L∞ is a whole number of 8-bit levels, since a fraction of one cannot be spent."""
+        return cls(norm, math.floor(255 * radius + 0.01) / 255 if norm == "linf" else radius)
 
     def __str__(self) -> str:
         if self.norm == "l2":

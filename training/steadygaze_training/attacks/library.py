@@ -16,10 +16,6 @@ FEWEST_CLASSES = 4
 """AutoAttack's targeted loss reads the third and the fourth logit."""
 
 
-def _seed() -> int:
-    return int(torch.randint(2**31, ()))
-
-
 @dataclass(frozen=True)
 class Square:
     """A random search that needs the scores and no gradient. Every query is an image that could be uploaded."""
@@ -38,9 +34,12 @@ class Square:
             own = images[torch.cdist(tried.flatten(1), images.flatten(1)).argmin(1)]
             return model(self.budget.round_within(own, tried))
 
-        attack = SquareAttack(query, NORMS[self.budget.norm], self.steps, self.budget.radius, seed=_seed())
-        with torch.no_grad():
-            found: Tensor = attack.perturb(images, labels)
+        attack = SquareAttack(query, NORMS[self.budget.norm], self.steps, self.budget.radius, device=images.device)
+        attack.init_hyperparam(images)
+        found, right = images.clone(), model(images).argmax(1) == labels
+        # The library's own entry point gives the clean image back where it fails, which would hide the attempt.
+        if right.any():
+            found[right] = attack.attack_single_run(images[right], labels[right])[1]
         return found
 
 
@@ -63,8 +62,8 @@ class AutoAttack:
 
         # It warns of few classes, and of all that it was asked for.
         logging.getLogger("auto-attack").setLevel(logging.ERROR)
-        norm, radius = NORMS[self.budget.norm], self.budget.radius
-        attack = pyautoattack.AutoAttack(padded, norm=norm, eps=radius, seed=_seed(), device=images.device)
+        norm, radius, seed = NORMS[self.budget.norm], self.budget.radius, int(torch.randint(2**31, ()))
+        attack = pyautoattack.AutoAttack(padded, norm=norm, eps=radius, seed=seed, device=images.device)
         attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
         found: Tensor = attack.run_standard_evaluation(images, labels, batch_size=len(images))[0]
         # FAB stops on the boundary, where rounding would undo it, so each change is carried on to the budget.

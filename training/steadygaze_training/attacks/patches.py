@@ -107,7 +107,7 @@ class CrossedPatches:
         return f"Optimised patch-{self.steps}, {self.budget}"
 
     def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
-        pasted = images.clone()
-        for own, other in permutations((slice(0, None, 2), slice(1, None, 2))):
+        pasted, half = images.clone(), len(images) // 2
+        for own, other in permutations((slice(half), slice(half, None))):
             pasted[own] = paste(images[own], Patches.optimise(model, images[other], labels[other], self.steps).patches)
         return pasted

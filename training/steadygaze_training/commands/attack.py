@@ -26,7 +26,7 @@ def _target(name: str, arguments: Namespace, served: Served) -> Classifier:
         return served.differentiable
     if arguments.target == "answer":
         return served.logits if name == "square" else served.defence.answer_logits
-    if arguments.target == "sentinel":
+    if arguments.target in (None, "sentinel"):
         return served.defence.sentinel_logits
     return load_surrogates([arguments.target], served.bundle.manifest.labels)[0]
 
@@ -49,6 +49,10 @@ def run(arguments: Namespace) -> None:
     name = arguments.attack or ("patch" if arguments.patches else "pgd")
     if arguments.patches and name != "patch":
         raise ParameterError("--patches goes with --attack patch")
+    if name == "patch" and (arguments.budget or arguments.norm):
+        raise ParameterError("a patch has its own size; leave --budget and --norm out")
+    if name == "evader" and arguments.target not in (None, "answer"):
+        raise ParameterError("evader aims at the answer and the flag; leave --target out")
     served = Served(Bundle.open(arguments.bundle), "cpu")
     manifest, model = served.bundle.manifest, _target(name, arguments, served)
     attack = None if name == "patch" else _attack(name, arguments, served)

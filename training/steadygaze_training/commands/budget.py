@@ -10,8 +10,11 @@ USUAL_RADII = {"linf": LOUD.radius, "l2": 0.5}
 
 
 def budget_from(arguments: Namespace, usual: Budget) -> Budget:
+    # A number that was meant in another norm would give a far weaker attack, and so a flattering result.
+    if arguments.budget and not arguments.norm and arguments.command != "attack":
+        raise ParameterError("--budget needs --norm: linf for one such as 8/255, or l2 for one such as 0.5")
     norm = arguments.norm or usual.norm
     radius = arguments.budget or (usual.radius if norm == usual.norm else USUAL_RADII[norm])
     if norm == "linf" and not 1 / 255 <= radius <= 1:
         raise ParameterError(f"a linf budget runs from 1/255 to 1, so {radius:g} is out; write it as 8/255")
-    return Budget(norm, radius)
+    return Budget.of(norm, radius)

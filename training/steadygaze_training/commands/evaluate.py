@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 def run(arguments: Namespace) -> None:
     if not 0 <= (arguments.fail_under or 0) <= 1:
         raise ParameterError(f"--fail-under is a share from 0 to 1; write 65% as 0.65, not {arguments.fail_under:g}")
+    if arguments.only and "weights" not in arguments.only and (arguments.autoattack or arguments.fail_under):
+        raise ParameterError("--autoattack and --fail-under need the attacks with the weights; add weights to --only")
     bundle = Bundle.open(arguments.bundle)
     labels, rule = bundle.manifest.labels, bundle.manifest.input
     usual = Effort.usual(rule.size, full=arguments.full)
@@ -35,6 +37,7 @@ def run(arguments: Namespace) -> None:
     )
     limit = arguments.limit or max(effort.images, effort.autoattack)
     sample = Sample.draw(arguments.data, labels, rule, limit=limit, seed=arguments.seed)
+    sample.check_outside(arguments.out)
     served = Served(bundle, arguments.device, arguments.false_alarm_rate)
     with logging_redirect_tqdm():
         report = evaluate(

@@ -93,7 +93,6 @@ def attack(parser: ArgumentParser) -> None:
     add("--attack", choices=[*ATTACK_NAMES, "evader", "patch"], help="evader aims at the flag too (default: pgd)")
     add(
         "--target",
-        default="sentinel",
         help="sentinel (the default), answer for the networks that decide the label, or a surrogate network",
     )
     add_budget(parser, "8/255 in linf, 0.5 in l2, none for deepfool, cw and ddn")

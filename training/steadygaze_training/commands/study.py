@@ -34,6 +34,7 @@ def _networks(arguments: Namespace, served: Served, sample: Sample) -> Networks:
     recipe, manifest = Recipe.load(arguments.recipe), served.bundle.manifest
     if recipe.input != manifest.input:
         raise ParameterError("the recipe has another input size than --bundle; give one that it has trained")
+    recipe = recipe.model_copy(update={"members": recipe.members.model_copy(update={"teacher": arguments.bundle})})
     workspace = Workspace(arguments.out.resolve() / "networks")
     setting = start(recipe, arguments.data, workspace, World(served.defence.device), arguments.seed)
     if setting.index.labels != sorted(manifest.labels):
@@ -47,6 +48,7 @@ def run(arguments: Namespace) -> None:
     served = Served(Bundle.open(arguments.bundle), "auto")
     labels, rule = served.bundle.manifest.labels, served.bundle.manifest.input
     sample = Sample.draw(arguments.data, labels, rule, limit=arguments.limit, seed=arguments.seed)
+    sample.check_outside(arguments.out)
     surrogates = load_surrogates(arguments.surrogate, labels)
     if not surrogates and TRANSFERRING.intersection(arguments.studies):
         raise ParameterError("transfer attacks need --surrogate; `steadygaze surrogate` trains one")
@@ -58,6 +60,8 @@ def run(arguments: Namespace) -> None:
         lab = Lab(served, networks, sample, budget=budget, surrogates=surrogates, patches=patches, seed=arguments.seed)
         for name in dict.fromkeys(arguments.studies):
             setting: Row = {"networks": networks.description, "images": sample.describe(), "seed": arguments.seed}
+            if name == "masks":
+                setting["networks"] = f"Those of {served.bundle.name}"
             if name in TRANSFERRING:
                 setting["surrogates"] = ", ".join(surrogate.name for surrogate in surrogates)
             torch.manual_seed(arguments.seed)

@@ -92,12 +92,21 @@ def _headlines(findings: Findings) -> list[Headline]:
     within = f"at the worst of all attacks within {findings.budget}"
     beyond = "wrong and unflagged with larger budgets, patches and dark copies too"
     any_size = findings.worst(ATTACKERS, bounded=False) | findings.worst()
-    return [
+    headlines = [
         Headline("wrong_and_unflagged", f"wrong and unflagged, {within}", Share.where(findings.worst())),
         Headline("robust_accuracy", f"right, {within}", Share.where(~findings.worst(unflagged=False))),
         Headline("wrong_and_unflagged_at_any_size", beyond, Share.where(any_size)),
         Headline("clean_accuracy", "right without an attack", Share.where(~findings.clean.wrong)),
     ]
+    covered = min(
+        (trial.images for trial in findings.outcomes if findings.keeps_to_budget(trial)), default=len(any_size)
+    )
+    if covered < len(any_size):
+        text = "wrong and unflagged within the budget, on the images that met the slow attacks too"
+        headlines.insert(
+            1, Headline("wrong_and_unflagged_under_every_attack", text, Share.where(findings.worst()[:covered]))
+        )
+    return headlines
 
 
 def _cost(served: Served, sample: Sample) -> Table:
@@ -113,11 +122,14 @@ def _left_out(
 ) -> Iterator[str]:
     if skipped := [group for group in GROUPS[1:] if group not in groups]:
         yield f"These groups of attacks, because of --only: {', '.join(skipped)}. The headline does not cover them."
-    if effort.autoattack < effort.images:
+    if "weights" in groups and effort.autoattack < effort.images:
         images = f" on all but {effort.autoattack:,} images" if effort.autoattack else ""
         yield f"AutoAttack{images}. Add it with --autoattack N, or --full."
     if not effort.full:
-        yield "With the weights: I-, MI-, DI²- and TI-FGSM, DeepFool, C&W, DDN, and longer searches. --full has them."
+        more = ", DeepFool, C&W, DDN" * (effort.budget.norm == "l2")
+        yield f"With the weights: I-, MI-, DI²- and TI-FGSM{more}, and longer searches. --full has them."
+    if effort.budget.norm != "l2":
+        yield "With the weights: DeepFool, C&W and DDN, which search in L2. Use --full with --norm l2."
     if effort.few < effort.images:
         yield f"All but the first {effort.few:,} images, for the slow attacks. Each figure gives its own number."
     if "transfer" in groups and not surrogates:

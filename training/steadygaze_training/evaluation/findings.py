@@ -36,6 +36,10 @@ class Findings:
     def of(self, *groups: Group) -> dict[Trial, Outcome]:
         return {trial: outcome for trial, outcome in self.outcomes.items() if trial.group in groups}
 
+    def keeps_to_budget(self, trial: Trial) -> bool:
+        own = trial.attack.budget if trial.attack and trial.comparable else None
+        return own is not None and own.norm == self.budget.norm and own.radius <= self.budget.radius
+
     def worst(self, groups: Collection[Group] = GROUPS, *, unflagged: bool = True, bounded: bool = True) -> Flags:
         """The images on which the answer was wrong: as they are, or under any attack of `groups`.
 

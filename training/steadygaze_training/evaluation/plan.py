@@ -15,6 +15,7 @@ from steadygaze_training.attacks.ddn import MinimalDDN
 from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.evading import Evader
 from steadygaze_training.attacks.gradient import FGSM, PGD
+from steadygaze_training.attacks.iterative import MIFGSM
 from steadygaze_training.attacks.library import AutoAttack, Square
 from steadygaze_training.attacks.patches import CrossedPatches, Patches, patch_budget
 from steadygaze_training.evaluation.resizing import SPARSE_FACTOR, HiddenImage, behind_scaling, enlarge
@@ -93,7 +94,8 @@ class Plan:
 
     def _transfer(self) -> Iterator[Trial]:
         for surrogate in self._surrogates:
-            for attack in papers_nine(LOUD, steps=self._effort.steps, queries=self._effort.queries):
+            nine = papers_nine(LOUD, steps=self._effort.steps, queries=self._effort.queries)
+            for attack in dict.fromkeys([*nine, MIFGSM(self._effort.budget, self._effort.steps)]):
                 trial = self._trial(surrogate.name, surrogate, attack, cost=0.25)
                 yield replace(trial, made_from=surrogate.checkpoint.digest)
 
@@ -138,24 +140,27 @@ class Plan:
         wider = replace(budget, radius=budget.radius * (2 if budget.norm == "l2" else 1))
         evader = Evader(wider, behind_scaling(served.logits_and_alarm, self._size), steps)
         scaling = evading("an upload of twice the size", evader, behind_scaling(served.differentiable, self._size))
-        yield replace(scaling, prepare=partial(enlarge, factor=2), arrival="photo")
+        # Enlarging an image and scaling it down again moves it further than a usual budget does.
+        yield replace(scaling, prepare=partial(enlarge, factor=2), arrival="photo", comparable=False, part=25)
         model = behind_scaling(self._defence.answer_logits, self._size)
         hidden = self._trial(f"an upload of {SPARSE_FACTOR} times the size", model, HiddenImage(), few=True)
-        yield replace(hidden, prepare=partial(enlarge, factor=SPARSE_FACTOR), arrival="photo")
+        yield replace(
+            hidden, prepare=partial(enlarge, factor=SPARSE_FACTOR), arrival="photo", comparable=False, part=25
+        )
 
     def _patch(self) -> Iterator[Trial]:
         model, effort = self._defence.answer_logits, self._effort
         if self._patches:
             yield replace(self._trial("no model", model, self._patches), made_from=self._patches.digest)
         if effort.images > 1:
-            attack = CrossedPatches(patch_budget(self._size), 4 * effort.steps)
+            attack = CrossedPatches(patch_budget(self._size), 8 * effort.steps)
             yield replace(self._white_box(attack), passes=10, part=effort.images, spares_wrong=False)
 
     def _sweeps(self) -> Iterator[Trial]:
         budget, steps = self._effort.budget, self._effort.steps
-        budgets = [replace(budget, radius=budget.radius * factor) for factor in BUDGET_FACTORS]
-        attacks = [PGD(one, steps) for one in (*budgets, HUGE) if one.norm == "l2" or one.radius > 0.99 / 255]
-        attacks += [PGD(budget, count) for count in sorted({1, 2, steps // 2, 2 * steps} - {steps})]
+        budgets = [Budget.of(budget.norm, budget.radius * factor) for factor in BUDGET_FACTORS]
+        attacks = [PGD(one, steps) for one in (*budgets, HUGE) if one.radius]
+        attacks += [PGD(budget, count) for count in sorted({1, 2, steps // 2, 2 * steps} - {0, steps})]
         return (self._white_box(attack, few=True) for attack in dict.fromkeys(attacks))
 
     def _parts(self) -> Iterator[Trial]:

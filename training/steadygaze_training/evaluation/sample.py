@@ -30,7 +30,7 @@ class Sample:
     def draw(cls, data: Path, labels: list[str], rule: InputRule, *, limit: int, seed: int) -> Self:
         """From class folders, or from those in `test/` or `val/`. A larger `limit` gives the same images first."""
         parts = {name.lower(): folder for name, folder in class_folders(data).items() if name not in labels}
-        folder = parts.get("test") or parts.get("val") or data
+        folder = next((parts[name] for name in ("test", "val") if name in parts and class_folders(parts[name])), data)
         classes = find_labelled_images(folder, labels, folder_aliases(labels))
         paths = list(classes)
         shuffled = [paths[place] for place in spread(list(classes.values()), seed)]
@@ -46,17 +46,26 @@ class Sample:
         return to_images(self.images.pixels[part]).to(device), torch.from_numpy(self.truth[part]).to(device)
 
     def describe(self) -> str:
-        return f"{len(self):,} of the {self.available:,} in {self.folder.resolve().name}, spread over the classes"
+        classes = len(set(self.truth))
+        return f"{len(self):,} of the {self.available:,} in {self.folder.resolve().name}, from {classes:,} classes"
+
+    def check_outside(self, out: Path) -> None:
+        if out.resolve().is_relative_to(self.folder.resolve()):
+            raise DataError("--out is among the class folders, where it would be taken for one; put it elsewhere")
 
     def warnings(self, bundle: Bundle) -> list[str]:
-        """Of images that went into the bundle, on which it does better than it would on new ones."""
+        """Of images that went into the bundle, on which it does too well; and of classes that are missing."""
         marks, calibration = self.images.fingerprints, bundle.calibration
         used = {
             "trained on": bundle.trained_on(),
             "fitted or calibrated on": {*calibration.fitted_on, *calibration.calibrated_on},
         }
-        return [
+        warnings = [
             f"The bundle was {how} {count:,} of these {len(marks):,} images, so the figures flatter it."
             for how, known in used.items()
             if (count := sum(mark in known for mark in marks))
         ]
+        present, classes = len(set(self.truth)), len(bundle.manifest.labels)
+        if present < min(classes, len(self) / 2):
+            warnings.append(f"The images show only {present:,} of the bundle's {classes:,} classes.")
+        return warnings

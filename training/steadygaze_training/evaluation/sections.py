@@ -26,11 +26,12 @@ def attackers(findings: Findings) -> Table:
     for group, name in ATTACKERS.items():
         if trials := findings.of(group):
             tried = slice(max(trial.images for trial in trials))
+            bounded = tried if any(map(findings.keeps_to_budget, trials)) else slice(0)
             rows.append(
                 {
                     "attacker": name,
-                    "wrong_within_the_budget": Share.where(findings.worst([group], unflagged=False)[tried]),
-                    "and_unflagged": Share.where(findings.worst([group])[tried]),
+                    "wrong_within_the_budget": Share.where(findings.worst([group], unflagged=False)[bounded]),
+                    "and_unflagged": Share.where(findings.worst([group])[bounded]),
                     "wrong_and_unflagged_at_any_size": Share.where(findings.worst([group], bounded=False)[tried]),
                 }
             )
@@ -64,7 +65,7 @@ def _attack_row(trial: Trial, outcome: Outcome, clean: Outcome) -> Row:
         "label_right": Share.where(~outcome.wrong),
         "wrong_and_unflagged": Share.where(outcome.through),
         "flagged_of_successful": Share.where(answers.flagged[was_right & outcome.wrong]),
-        "flagged_of_failed": Share.where(answers.flagged[was_right & ~outcome.wrong]),
+        "flagged_of_failed": Share.where(answers.flagged[was_right & ~outcome.wrong & (outcome.l2 > 0)]),
         "flagged_of_all": Share.where(answers.flagged),
         "flagged_if_sentinel_fooled": Share.where(answers.flagged[_fooled_sentinel(outcome, clean)]),
         "shift": Share.where(answers.shifted[answers.flagged]),
@@ -95,24 +96,26 @@ def detection(findings: Findings, rate: float) -> Iterator[Block]:
     rows: list[Row] = []
     panels = {}
     for group, name in ATTACKERS.items():
-        pooled: dict[str, list[Floats]] = {detector: [] for detector in DETECTORS}
+        pooled: dict[tuple[str, str], list[Floats]] = {}
         for trial, outcome in findings.of(group).items():
             turned = outcome.wrong & ~findings.clean.wrong[: trial.images]
-            fooling = turned | _fooled_sentinel(outcome, findings.clean)
-            if not fooling.any():
-                continue
-            rows.append({"attack": str(trial), "images": int(fooling.sum())})
-            for detector, field in DETECTORS.items():
-                pooled[detector].append(getattr(outcome.answers, field)[fooling])
-                alarms, caught = roc(getattr(findings.clean.answers, field), pooled[detector][-1])
-                rows[-1][f"{detector}_auc"] = round(float(auc(alarms, caught)), 3)
-                rows[-1][f"{detector}_catches"] = round(float(caught[alarms <= rate].max()), 3)
-        if pooled["flag"]:
+            effects = {"label": turned, "sentinel only": _fooled_sentinel(outcome, findings.clean) & ~turned}
+            for effect, chosen in ((effect, chosen) for effect, chosen in effects.items() if chosen.any()):
+                rows.append({"attack": str(trial), "fooled": effect, "images": int(chosen.sum())})
+                for detector, field in DETECTORS.items():
+                    scores = getattr(outcome.answers, field)[chosen]
+                    pooled.setdefault((detector, effect), []).append(scores)
+                    alarms, caught = roc(getattr(findings.clean.answers, field), scores)
+                    rows[-1][f"{detector}_auc"] = round(float(auc(alarms, caught)), 3)
+                    rows[-1][f"{detector}_catches"] = round(float(caught[alarms <= rate].max()), 3)
+        if pooled:
             panels[name.replace(", ", ",\n")] = {
-                detector.replace("_", " "): roc(getattr(findings.clean.answers, field), np.hstack(pooled[detector]))
-                for detector, field in DETECTORS.items()
+                f"{detector.replace('_', ' ')}: {effect}": roc(
+                    getattr(findings.clean.answers, DETECTORS[detector]), np.hstack(scores)
+                )
+                for (detector, effect), scores in sorted(pooled.items())
             }
-    note = "Clean images against the attacked ones that turned the label or the sentinel wrong."
+    note = "Clean images against attacked ones: those that fooled the label, and those that fooled only the sentinel."
     if panels:
         yield Chart("The flag's ROC curves", f"{note} Feature squeezing sees the same three views.", roc_curves(panels))
     catches = f"What each catches is read off its curve at {rate:.1%} false alarms, not from the calibration."

@@ -39,7 +39,7 @@ def load_surrogates(sources: Sequence[str], labels: list[str]) -> list[Surrogate
     """The checkpoints or published networks named; with none, those shipped for these classes."""
     surrogates = []
     indices = folder_aliases(labels) | {unicodedata.normalize("NFC", one): index for index, one in enumerate(labels)}
-    for source in sources or map(str, sorted(SHIPPED.iterdir())):
+    for source in sources or map(str, sorted(SHIPPED.glob("*.safetensors"))):
         checkpoint = open_network(source)
         places = {indices.get(label): place for place, label in enumerate(checkpoint.description.labels)}
         missing = [label for index, label in enumerate(labels) if index not in places]

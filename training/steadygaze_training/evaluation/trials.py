@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
@@ -21,10 +20,12 @@ from steadygaze_training.evaluation.resizing import framed
 from steadygaze_training.evaluation.sample import Sample
 from steadygaze_training.evaluation.served import Answers, Flags, Served
 from steadygaze_training.files import write_whole
+from steadygaze_training.fitting import LARGEST_SMALL_SIZE
 from steadygaze_training.graphs import Classes
 from steadygaze_training.names import Group
 
 PICTURES_KEPT = 3
+JUDGING_MODULES = ("plan", "resizing", "served", "surrogates", "trials")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,7 @@ class Outcome(NamedTuple):
     """What the model that was aimed at says, in PyTorch."""
     linf: NDArray[np.float32]
     l2: NDArray[np.float32]
-    """The change's size. That of an enlarged upload is scaled to the model's size."""
+    """The change's size."""
     pictures: dict[int, Pixels]
     """What the model saw of the first image, and of a few that got through."""
 
@@ -78,10 +79,17 @@ class Outcome(NamedTuple):
         return (self.linf if budget.norm == "linf" else self.l2) <= budget.radius + 1e-5
 
 
+def _method() -> str:
+    """A hash of the code that makes and judges attacks, so that an upgrade does not reuse an older one's results."""
+    here = Path(__file__).parent
+    sources = [*sorted((here.parent / "attacks").glob("*.py")), *(here / f"{name}.py" for name in JUDGING_MODULES)]
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
 class Bench:
     def __init__(self, served: Served, sample: Sample, folder: Path, seed: int) -> None:
         self._served, self._sample, self._folder = served, sample, folder
-        self._identity = (version("steadygaze"), served.bundle.version, served.device, served.false_alarm_rate, seed)
+        self._identity = (_method(), served.bundle.version, served.device, served.false_alarm_rate, seed)
         self._marks = list(zip(sample.images.fingerprints, sample.truth.tolist(), sample.images.arrivals, strict=True))
 
     def run(self, trial: Trial, progress: Callable[[float, bool], object]) -> Outcome:
@@ -105,7 +113,8 @@ class Bench:
         return Outcome(answers, truth, joined["own_label"], joined["linf"], joined["l2"], pictures)
 
     def _parts(self, trial: Trial) -> Iterator[slice]:
-        size = trial.part * (20 if self._served.defence.device.type == "cuda" else 1)
+        roomy = self._served.defence.device.type == "cuda" and self._sample.images.pixels.shape[1] <= LARGEST_SMALL_SIZE
+        size = trial.part * (100 if roomy else 1)
         return (slice(start, min(start + size, trial.images)) for start in range(0, trial.images, size))
 
     def _attempt(self, trial: Trial, part: slice) -> dict[str, NDArray[np.generic]]:
@@ -132,7 +141,7 @@ class Bench:
         measures = {
             "own_label": in_batches(trial.model, made)[:, :classes].argmax(1),
             "linf": Budget("linf", 1).size(made - start),
-            "l2": Budget("l2", 1).size(made - start) * rule.size / made.shape[-1],
+            "l2": Budget("l2", 1).size(made - start),
         }
         arrays = {name: values.cpu().numpy() for name, values in measures.items()}
         return answers._asdict() | arrays | {"shown": shown, "pictures": pixels[shown]}

@@ -102,10 +102,12 @@ class Pretrained(BaseModel, frozen=True, extra="forbid"):
         mean, std = self.mean or settings["mean"], self.std or settings["std"]
         with torch.no_grad():
             features = (model.features if self.name == ALEXNET else model.forward_features)(probe)
+            if not isinstance(features, Tensor) or features.ndim != 4 or probe.shape[1] != 3:
+                raise self._refusal()
             made_up = torch.randn(features.shape, generator=random)
             expected = model.classifier(made_up.flatten(1)) if self.name == ALEXNET else model.forward_head(made_up)
             backbone, layers = _split(model)
-            if features.ndim != 4 or probe.shape[1] != 3 or not all(isinstance(one, nn.Linear) for one in layers):
+            if not all(isinstance(one, nn.Linear) for one in layers):
                 raise self._refusal()
             neck = ANL(features.shape[1]) if self.anl else nn.Identity()
             if len(layers) > 1:

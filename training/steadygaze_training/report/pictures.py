@@ -45,11 +45,12 @@ def roc_curves(panels: Mapping[str, Mapping[str, tuple[ArrayLike, ArrayLike]]]) 
     """A panel for each title, with each detector's false alarms and catches."""
     columns = min(3, len(panels))
     rows = -(-len(panels) // columns)
+    names = sorted({name for curves in panels.values() for name in curves})
     chart = figure(3.2 * columns, 3.0 * rows)
     for place, (title, curves) in enumerate(panels.items(), 1):
         axes = chart.add_subplot(rows, columns, place)
         for name, (alarms, caught) in curves.items():
-            axes.plot(alarms, caught, label=name)
+            axes.plot(alarms, caught, label=name, color=f"C{names.index(name)}")
         axes.plot([0, 1], [0, 1], ":", color="grey")
         axes.set(xlabel="False alarms", ylabel="Caught")
         axes.set_title(title, fontsize=10)

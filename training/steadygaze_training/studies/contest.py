@@ -27,7 +27,9 @@ class Contest:
         found = {name: one for name, roles in lineups.items() if (one := lab.networks.lineup(*roles))}
         self.models = {"Undefended": Ensemble([lab.networks.undefended], [1.0])} | found
         if missing := [name for name in lineups if name not in found]:
-            lab.left_out.append(f"For want of their networks, or of a teacher: {'; '.join(missing)}.")
+            lab.left_out.append(
+                f"For want of their networks, which --plain gives or --recipe trains: {'; '.join(missing)}."
+            )
 
     def tables(self, comparisons: Sequence[tuple[str, str]]) -> Iterator[Block]:
         lab, white_box = self._lab, PGD(self._lab.budget, STEPS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -42,6 +43,11 @@ class Lab:
         torch.manual_seed(self._seed)
         return craft(attack, model, self.images[part], self.labels[part])
 
+    def shares(self, count: int) -> list[slice]:
+        """Up to `count` runs of images. The classes take turns, so every nth image would be a few classes."""
+        edges = sorted({len(self.images) * place // count for place in range(count + 1)})
+        return [slice(start, stop) for start, stop in pairwise(edges)]
+
     def right(self, model: Classifier, images: Tensor) -> Flags:
         return np.asarray((in_batches(model, images).argmax(1) == self.labels[: len(images)]).cpu())
 
@@ -54,8 +60,7 @@ class Lab:
         """Each of the nine attacks. The surrogates share the images between them."""
         copies = {attack: self.images.clone() for attack in self.nine}
         for attack, images in copies.items():
-            for place, surrogate in enumerate(self.surrogates[: len(images)]):
-                part = slice(place, None, len(self.surrogates))
+            for surrogate, part in zip(self.surrogates, self.shares(len(self.surrogates)), strict=False):
                 images[part] = self.attacked(attack, surrogate, part)
         return copies
 

@@ -8,7 +8,7 @@ import torch
 from sklearn.metrics import auc
 
 from steadygaze.runtime import Floats
-from steadygaze_training.attacks.base import in_batches
+from steadygaze_training.attacks.base import Attack, in_batches
 from steadygaze_training.attacks.catalogue import LOUD
 from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.gradient import FGSM, PGD
@@ -24,10 +24,10 @@ MASK_STEPS = 30
 
 
 def run(lab: Lab) -> Iterator[Block]:
-    model, attacks = lab.served.defence.sentinel_logits, (FGSM(LOUD), PGD(LOUD, STEPS), DeepFool())
-    attacked = lab.images.clone()
-    for place, attack in enumerate(attacks[: len(attacked)]):
-        attacked[place :: len(attacks)] = lab.attacked(attack, model, slice(place, None, len(attacks)))
+    attacks: list[Attack] = [FGSM(LOUD), PGD(LOUD, STEPS), DeepFool()]
+    model, attacked = lab.served.defence.sentinel_logits, lab.images.clone()
+    for attack, part in zip(attacks, lab.shares(len(attacks)), strict=False):
+        attacked[part] = lab.attacked(attack, model, part)
     fooled = lab.right(model, lab.images) & ~lab.right(model, attacked)
     if fooled.sum() < 2:
         lab.left_out.append("Everything: fewer than two attacks fooled the sentinel.")

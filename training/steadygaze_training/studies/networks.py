@@ -67,8 +67,6 @@ class Trained:
         return self._in_order(train_undefended(self._setting, "undefended", on_views=False))
 
     def lineup(self, *roles: Role) -> Ensemble | None:
-        if not self._setting.recipe.members.teacher and any(role.distils for role in roles):
-            return None
         members, votes = train_lineup(self._setting, roles)
         return Ensemble([*map(self._in_order, members)], votes)
 

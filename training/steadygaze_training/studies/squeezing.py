@@ -18,11 +18,12 @@ from steadygaze_training.networks.pretrained import create_model
 from steadygaze_training.report.blocks import Block, Row, Share, Table
 from steadygaze_training.squeezers import VIEWS, add_noise, non_local_means, squeeze_bits
 from steadygaze_training.studies.lab import STEPS, Lab
-from steadygaze_training.studies.networks import ANL, FPAS
+from steadygaze_training.studies.networks import ANL, FPAS, Stored
 
 TITLE = "Smoothing, noise and squeezing"
 Preprocessor = Callable[[Tensor], Tensor]
 NOISE = partial(add_noise, deviation=0.03)
+NOISE_DRAWS = 3
 BITS = partial(squeeze_bits, bits=4)
 COMBINED = "Combined: noise, median and 4 bits"
 PREPROCESSORS: dict[str, Preprocessor] = {
@@ -50,18 +51,26 @@ def run(lab: Lab) -> Iterator[Block]:
     accuracy: list[Row] = []
     errors: list[Row] = []
     for name, model in defences.items():
-        attacked = sets | {"PGD_that_knows_it": lab.attacked(PGD(budget, 2 * STEPS), model)}
+        draws = 1 if torch.equal(model(lab.images[:1]), model(lab.images[:1])) else NOISE_DRAWS
+        attacked = sets | {"PGD_that_knows_it": lab.attacked(PGD(budget, STEPS), _averaged(model, draws))}
         right = {column: lab.right(model, images) for column, images in attacked.items()}
         time = milliseconds(partial(model, lab.images[:1]))
         accuracy.append({"defence": name} | {key: Share.where(one) for key, one in right.items()} | {"ms": time})
         errors.append({"defence": name} | {key: Share.where(~one) for key, one in right.items()})
     note = (
         f"FGSM and PGD-{STEPS} at {budget}, and DeepFool, are made on the bare network, as in the paper. The last "
-        f"is PGD-{2 * STEPS} through the defence, with new noise at each step. The time is for one image."
+        f"is PGD-{STEPS} through the defence, with {NOISE_DRAWS} draws of any noise. The time is for one image."
     )
     yield Table("accuracy", "Accuracy", note, accuracy)
     yield Table("error", "Error", "", errors)
-    yield _as_detectors(lab, sets, {name: defences[name] for name in list(PREPROCESSORS)[1:]})
+    sentinel = lab.served.defence.sentinel
+    # The flag belongs to the bundle's sentinel, which a recipe's network is not.
+    own = (
+        sets
+        if isinstance(lab.networks, Stored)
+        else {name: lab.attacked(one, sentinel) for name, one in attacks.items()}
+    )
+    yield _as_detectors(lab, [own[name] for name in attacks])
 
     costs: list[Row] = [{"network": "The one above"} | arithmetic(network, lab.images[:1])]
     with torch.device("meta"):
@@ -75,13 +84,15 @@ def _behind(preprocessor: Preprocessor, model: Classifier) -> Classifier:
     return lambda images: model(preprocessor(images))
 
 
-def _as_detectors(lab: Lab, sets: dict[str, Tensor], views: dict[str, Classifier]) -> Table:
+def _averaged(model: Classifier, draws: int) -> Classifier:
+    return lambda images: torch.stack([model(images) for _ in range(draws)]).mean(0)
+
+
+def _as_detectors(lab: Lab, sets: list[Tensor]) -> Table:
     """Whether a view would help the flag: by itself, and beside the flag's own score."""
-    network, defence = lab.networks.undefended, lab.served.defence
+    network, defence = lab.served.defence.sentinel, lab.served.defence
     was_right = lab.right(network, lab.images)
-    fooling = torch.cat(
-        [images[(was_right & ~lab.right(network, images)).tolist()] for images in list(sets.values())[1:]]
-    )
+    fooling = torch.cat([images[(was_right & ~lab.right(network, images)).tolist()] for images in sets])
     both, clean = torch.cat([lab.images, fooling]), len(lab.images)
     raw, flag = in_batches(network, both).softmax(1), defence.detector(defence.analyse_all(both).signals)
 
@@ -92,8 +103,8 @@ def _as_detectors(lab: Lab, sets: dict[str, Tensor], views: dict[str, Classifier
         return torch.searchsorted(score[:clean].sort().values, score).float()
 
     rows: list[Row] = [{"view": "The flag as it is", "auc_alone": area(flag), "auc_with_the_flag": area(flag)}]
-    for name, view in views.items():
-        moved = (in_batches(view, both).softmax(1) - raw).abs().sum(1)
+    for name, preprocessor in list(PREPROCESSORS.items())[1:]:
+        moved = (in_batches(_behind(preprocessor, network), both).softmax(1) - raw).abs().sum(1)
         rows.append(
             {"view": name, "auc_alone": area(moved), "auc_with_the_flag": area(rank(moved).maximum(rank(flag)))}
         )
