@@ -6,11 +6,11 @@ BIN := .venv/bin
 serve: .venv/serve.stamp
 	$(BIN)/steadygaze serve $(ARGS)
 
-# Adds PyTorch, for `steadygaze train`, `steadygaze export` and `steadygaze attack`.
+# Adds PyTorch, for every command but serve, classify and calibrate.
 install-train: .venv/train.stamp
 
 test: .venv/dev.stamp
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

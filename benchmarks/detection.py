@@ -28,6 +28,7 @@ from steadygaze_training.attacks.gradient import FGSM, PGD
 from steadygaze_training.attention import attention_shift
 from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.defence import Defence, to_images, to_pixels
+from steadygaze_training.evaluation.surrogates import SHIPPED
 from steadygaze_training.export import split_data
 from steadygaze_training.fitting import make_examples
 from steadygaze_training.graphs import range_images
@@ -116,7 +117,7 @@ def true_shift(defence: Defence, clean: Pixels, attacked: Pixels, labels: np.nda
 
 def attack_others(url: str, defence: Defence, pixels: Pixels, truth: np.ndarray) -> list[tuple[Attack, Pixels]]:
     """Attack the sentinel and the surrogate. Returns the images that turned the sentinel from right to wrong."""
-    surrogate = Checkpoint.load(Path(__file__).with_name("surrogate.safetensors")).network
+    surrogate = Checkpoint.load(SHIPPED / "cifar10-alexnet.safetensors").network
     targets = {"sentinel": defence.sentinel_logits, "surrogate": surrogate}
     clean, fooling, pooled = ask(url, encode(pixels)), [], []
     print_header("Aimed at", "Attack", "Label right, %", "Fooled the sentinel", "Of those, flagged, %")

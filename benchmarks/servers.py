@@ -17,6 +17,7 @@ import httpx
 import psutil
 
 from steadygaze.cpus import usable_cpus
+from steadygaze.folders import find_images
 
 
 @dataclass(frozen=True)
@@ -81,4 +82,4 @@ def print_header(*titles: str) -> None:
 
 def image_files(folder: Path, count: int) -> list[bytes]:
     """The first images below a folder, by file name."""
-    return [path.read_bytes() for path in sorted(folder.rglob("*.png"), key=lambda path: path.name)[:count]]
+    return [path.read_bytes() for path in sorted(find_images([folder]), key=lambda path: path.name)[:count]]

@@ -94,7 +94,8 @@ def bare_rate(bundle: Bundle, files: list[bytes], seconds: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=Path, required=True, help="a folder of PNG files to upload")
+    parser.add_argument("--images", type=Path, required=True, help="a folder of files to upload")
+    parser.add_argument("--peers", nargs="+", choices=list(PROBES)[1:], default=list(PROBES)[1:])
     parser.add_argument("--bundle", default="cifar10")
     parser.add_argument("--device", default="cpu", help="for steadygaze; the peers stay on the CPU")
     parser.add_argument("--seconds", type=int, default=10, help="of load, in each round")
@@ -108,8 +109,10 @@ def main() -> None:
         print_header("Trial", "Configuration", "Requests a second", "Lone request, ms")
         trials = {}
         for entry in entries(given.bundle, fp32, bundle.path / bundle.manifest.graphs["cpu"].file, given.device):
+            if entry.server not in ("steadygaze", *given.peers):
+                continue
             trial = trials[entry] = measure(entry, files, max(3, given.seconds // 2), labels)
-            print_row(entry.name, entry.configuration, f"{trial.rate:.0f}", f"{trial.lone_ms:.1f}")
+            print_row(entry.name, entry.configuration, f"{trial.rate:.3g}", f"{trial.lone_ms:.1f}")
         best = {entry.name: entry for entry in sorted(trials, key=lambda entry: trials[entry].rate)}
         # The servers take turns, so that a slow minute on the machine falls on all of them.
         # A configuration that nearly has the quickest lone request takes part too, for that column.
@@ -133,15 +136,15 @@ def main() -> None:
         print_row(
             name,
             best[name].configuration,
-            f"{rates[name]:.0f}",
-            f"{min(one.rate for one in timings):.0f}–{max(one.rate for one in timings):.0f}",
+            f"{rates[name]:.3g}",
+            f"{min(one.rate for one in timings):.3g}–{max(one.rate for one in timings):.3g}",
             f"{rates['steadygaze'] / rates[name]:.2f}",
             f"{min(lone):.1f}",
             f"{max(one.megabytes for one in timings):.0f}",
             f"{statistics.median(one.seconds_to_ready for one in timings):.1f}",
         )
     rate = statistics.median(bare)
-    print(f"\nThe bare graph reads {rate:.0f} images a second; steadygaze reaches {rates['steadygaze'] / rate:.0%}.")
+    print(f"\nThe bare graph reads {rate:.3g} images a second; steadygaze reaches {rates['steadygaze'] / rate:.0%}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A recipe: everything that decides a training run, from a small TOML file. `docs/training.md` lists its keys."""
+"""A recipe: everything that decides a training run, from a small TOML file. `docs/own-model.md` lists its keys."""
 
 import tomllib
 from pathlib import Path
