@@ -234,3 +234,10 @@ def test_the_worst_case_joins_the_attacks_image_by_image():
 def test_each_sign_of_hidden_gradients_is_warned_of(tried, sign):
     (warning,) = findings(Tried("weights", PGD(BUDGET), "wrrf"), tried).hidden_gradients()
     assert sign in warning
+
+
+def test_an_attack_that_only_the_graphs_rounding_stops_is_warned_of():
+    found = findings(Tried("weights", PGD(BUDGET), "rrrf"))
+    (trial,) = found.of("weights")
+    found.outcomes[trial] = found.outcomes[trial]._replace(own_label=np.ones(4))
+    assert "left 4 labels wrong in PyTorch, and only 1" in next(found.hidden_gradients())

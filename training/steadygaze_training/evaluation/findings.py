@@ -21,6 +21,7 @@ ATTACKERS: dict[Group, str] = {
     "patch": "Can put a sticker on the picture",
 }
 MOST_RIGHT_UNDER_HUGE = 0.05
+MOST_SAVED_BY_ROUNDING = 0.03
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,13 @@ class Findings:
         }
         if wrong.get(FGSM, 0) > wrong.get(PGD, 0) + 0.02 * len(self.clean.truth):
             yield f"One step of FGSM left {wrong[FGSM]} labels wrong, and PGD only {wrong[PGD]}. {advice}"
+        for trial, outcome in self.of("weights").items():
+            own, served = (int(np.sum(hits)) for hits in (outcome.own_label != outcome.truth, outcome.wrong))
+            if own - served > max(2, MOST_SAVED_BY_ROUNDING * trial.images):
+                yield (
+                    f"{trial} left {own} labels wrong in PyTorch, and only {served} in the served graph. Its rounding "
+                    "blunts the attack, which is no defence, so believe the first figure."
+                )
         for trial, outcome in self.of("sweeps").items():
             right = 1 - outcome.wrong.mean()
             if trial.attack and trial.attack.budget == HUGE and right > MOST_RIGHT_UNDER_HUGE:

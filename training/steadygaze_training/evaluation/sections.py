@@ -178,14 +178,14 @@ def galleries(findings: Findings, sample: Sample, labels: list[str]) -> Iterator
     )
     examples = [card(trial, outcome, 0) for trial, outcome in strongest]
     yield Gallery("What the attacks look like", "The first image, under each attacker's best attack.", examples)
-    failures = {
-        index: (trial, outcome)
-        for bounded in (False, True)
+    failures = [
+        (not trial.comparable, outcome.l2[index], index, trial)
         for trial, outcome in findings.of(*ATTACKERS).items()
         for index in outcome.pictures
         if outcome.through[index] and not findings.clean.wrong[index]
-        if bounded == (trial.comparable and outcome.within(findings.budget)[index])
-    }
-    bounded_first = sorted(failures, key=lambda index: not findings.worst()[index])
-    cards = [card(*failures[index], index) for index in islice(bounded_first, FAILURES_SHOWN)]
+    ]
+    smallest: dict[int, Trial] = {}
+    for *_, index, trial in sorted(failures, key=lambda failure: failure[:2]):
+        smallest.setdefault(index, trial)
+    cards = [card(trial, findings.outcomes[trial], index) for index, trial in islice(smallest.items(), FAILURES_SHOWN)]
     yield Gallery("Failures", "Right when clean, and wrong and unflagged when attacked. Smaller changes first.", cards)

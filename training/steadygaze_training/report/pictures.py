@@ -36,6 +36,7 @@ def share_curves(across: str, ticks: Sequence[str], curves: Mapping[str, Sequenc
         axes.fill_between(places, [one.low for one in known], [one.high for one in known], alpha=0.15)
     axes.set(xlabel=across, ylim=(-0.02, 1.02), xticks=range(len(ticks)), xticklabels=ticks)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.tick_params("x", labelsize=8)
     axes.grid(alpha=0.3)
     axes.legend()
     return drawn(chart)
