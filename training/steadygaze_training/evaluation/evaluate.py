@@ -126,10 +126,10 @@ def _left_out(
         images = f" on all but {effort.autoattack:,} images" if effort.autoattack else ""
         yield f"AutoAttack{images}. Add it with --autoattack N, or --full."
     if not effort.full:
-        more = ", DeepFool, C&W, DDN" * (effort.budget.norm == "l2")
-        yield f"With the weights: I-, MI-, DI²- and TI-FGSM{more}, and longer searches for changes and patches. --full has them."
+        more = ", C&W, DDN" * (effort.budget.norm == "l2")
+        yield f"With the weights: I-, MI-, DI²- and TI-FGSM{more}; and longer searches. --full has them."
     if effort.budget.norm != "l2":
-        yield "With the weights: DeepFool, C&W and DDN, which search in L2. Use --full with --norm l2."
+        yield "With the weights: DeepFool, C&W and DDN, which search in L2. Use --norm l2."
     if effort.few < effort.images:
         yield f"All but the first {effort.few:,} images, for the slow attacks. Each figure gives its own number."
     if "transfer" in groups and not surrogates:

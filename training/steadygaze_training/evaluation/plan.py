@@ -115,7 +115,8 @@ class Plan:
     def _weights(self) -> Iterator[Trial]:
         effort = self._effort
         budget, steps = effort.budget, effort.steps
-        attacks: list[Attack] = [FGSM(budget), PGD(budget, steps)]
+        # Cross-entropy can lead PGD astray, as it does on a network trained with label smoothing; DeepFool does not.
+        attacks: list[Attack] = [FGSM(budget), PGD(budget, steps), DeepFool(budget, steps)]
         if effort.full:
             attacks = [*papers_nine(budget, steps=steps, queries=0, bounded=True)[:-1], MinimalDDN(budget, 5 * steps)]
         # DeepFool, C&W and DDN search in L2, and cutting their result down to another norm is no attack.
