@@ -133,7 +133,7 @@ def test_a_bad_upload_gets_its_cause(server, route, file, status, cause):
     [
         ({"model": "nope"}, 404, "choose from cifar10, format-1"),
         ({"top_k": 0}, 422, "top_k"),
-        ({"heatmap": "png"}, 422, "'overlay', 'grid' or 'none'"),
+        ({"heatmap": "png"}, 422, "'overlay', 'grid', 'layers' or 'none'"),
         ({"false_alarm_rate": "nan"}, 422, "false_alarm_rate"),
         ({"false_alarm_rate": 0.001}, 422, "needs 999 photo calibration images"),
         ({"false_alarm": 0.01}, 422, "'false_alarm': no such parameter"),
@@ -157,7 +157,7 @@ def test_a_bad_form_gets_its_cause(server):
     assert_problem(post("/v1/classify/batch", content=CAT), 422, "'files'")
     assert_problem(post("/v1/classify", content=CAT, headers=multipart), 400, "malformed")
     assert_problem(server.http.get("/v1/classify"), 405, "/docs")
-    assert_problem(server.http.get("/v2"), 404, "/docs")
+    assert_problem(server.http.get("/v3"), 404, "/docs")
 
 
 def test_a_form_that_was_cut_short_is_refused_and_loses_no_file_quietly(server):

@@ -14,6 +14,8 @@ DEFENCES = {
     ),
 }
 
+FAINT_ATTACKS = " Nor is a plain int8 one that misses most of the faintest attacks."
+
 LIMITS = """\
 - The flag is an alarm, not a guarantee. An attacker who knows the flag can stay under it.
 - The false-alarm rate holds on average, for images like the calibration images. For other images, run
@@ -45,9 +47,9 @@ def model_card(manifest: Manifest, calibration: Calibration) -> str:
         "",
         "## Graphs",
         "",
-        "Each was compared with PyTorch on clean, labelled images, and where those were few and a label differed, on",
-        "shifted copies of them too. One that loses more than a point is not kept, nor a plain int8 one that misses",
-        "most of the faintest attacks.",
+        "Each was compared with PyTorch on clean, labelled images. One that loses more than a point is not kept."
+        + FAINT_ATTACKS * any(graph.comparison.still_flagged is not None for graph in manifest.graphs.values()),
+        "Where the images were few and a label differed, the count includes shifted copies of them.",
         "",
         "| Device | Precision | Images | Accuracy | In PyTorch | Same label | |",
         "|---|---|---|---|---|---|---|",
