@@ -1,7 +1,6 @@
 """The shipped model's accuracy and flag, through HTTP, on images that played no part in making the bundle."""
 
 import argparse
-import math
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -22,21 +21,23 @@ from steadygaze.folders import ImageSet, find_images, find_labelled_images
 from steadygaze.images import Pixels
 from steadygaze.manifest import CALIBRATION_FILE
 from steadygaze.runtime import CpuRunner
-from steadygaze_training.attacks.base import Attack, Budget, craft
+from steadygaze_training.attacks.base import LOUD, Attack, Budget, craft
 from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.gradient import FGSM, PGD
 from steadygaze_training.attention import attention_shift
+from steadygaze_training.batches import to_images, to_pixels
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence import Defence, to_images, to_pixels
-from steadygaze_training.evaluation.surrogates import SHIPPED
+from steadygaze_training.defence import Defence
+from steadygaze_training.evaluation.surrogates import SHIPPED_SURROGATES
 from steadygaze_training.export import split_data
 from steadygaze_training.fitting import make_examples
 from steadygaze_training.graphs import range_images
 from steadygaze_training.quantising import measure_activations, to_int8
+from steadygaze_training.report.blocks import Share
 from steadygaze_training.squeezers import stretch
 from steadygaze_training.tracing import trace
 
-LOUD, QUIET = Budget("linf", 8 / 255), Budget("linf", 2 / 255)
+QUIET = Budget("linf", 2 / 255)
 ATTACKS: list[tuple[str, Attack]] = [
     ("sentinel", FGSM(LOUD)),
     ("sentinel", PGD(LOUD)),
@@ -79,9 +80,8 @@ def ask(url: str, files: Sequence[bytes]) -> Replies:
 
 def share(hits: np.ndarray) -> str:
     """The share, with half the width of its 95% Wilson interval."""
-    count, mean = len(hits), hits.mean()
-    half = 1.96 * math.sqrt(mean * (1 - mean) / count + 0.96 / count**2) / (1 + 3.84 / count)
-    return f"{100 * mean:.1f} ± {100 * half:.1f}"
+    found = Share.where(hits)
+    return f"{100 * found.share:.1f} ± {50 * (found.high - found.low):.1f}"
 
 
 def harmless(url: str, pixels: Pixels, truth: np.ndarray, photos: list[Path], attacked: int) -> None:
@@ -117,7 +117,7 @@ def true_shift(defence: Defence, clean: Pixels, attacked: Pixels, labels: np.nda
 
 def attack_others(url: str, defence: Defence, pixels: Pixels, truth: np.ndarray) -> list[tuple[Attack, Pixels]]:
     """Attack the sentinel and the surrogate. Returns the images that turned the sentinel from right to wrong."""
-    surrogate = Checkpoint.load(SHIPPED / "cifar10-alexnet.safetensors").network
+    surrogate = Checkpoint.load(SHIPPED_SURROGATES / "cifar10-alexnet.safetensors").network
     targets = {"sentinel": defence.sentinel_logits, "surrogate": surrogate}
     clean, fooling, pooled = ask(url, encode(pixels)), [], []
     print_header("Aimed at", "Attack", "Label right, %", "Fooled the sentinel", "Of those, flagged, %")

@@ -6,16 +6,15 @@ from pathlib import Path
 from steadygaze.bundle import Bundle
 from steadygaze.folders import ImageSet, find_images
 from steadygaze.manifest import InputRule
+from steadygaze_training.batches import to_images
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence import to_images
 from steadygaze_training.export import FEWEST_IMAGES, ExportPlan, export
 from steadygaze_training.squeezers import stretch
 
 RULE = InputRule(size=224)
 
 
-def enlarged(path: Path) -> Checkpoint:
-    small = Checkpoint.load(path)
+def enlarged(small: Checkpoint) -> Checkpoint:
     architecture = small.description.architecture.model_copy(update={"stem_stride": 4})
     network = architecture.build(len(small.description.labels))
     network.load_state_dict(small.network.state_dict())
@@ -28,10 +27,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, required=True, help=f"a folder of {FEWEST_IMAGES} or more")
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
-    shipped = Bundle.open("cifar10")
-    sentinel, *members = (
-        enlarged(shipped.path / one.file) for one in (shipped.manifest.sentinel, *shipped.manifest.members)
-    )
+    sentinel, *members = map(enlarged, Checkpoint.all_in(Bundle.open("cifar10")))
     photos = ImageSet.read(find_images([given.photos])[:FEWEST_IMAGES], RULE)
     # Export wants labels, so the photos are model-labelled by the sentinel.
     classes = sentinel.network(stretch(to_images(photos.pixels))).argmax(1).tolist()

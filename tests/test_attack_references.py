@@ -14,8 +14,8 @@ from steadygaze_training.attacks.ddn import MinimalDDN
 from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.gradient import FGSM, PGD
 from steadygaze_training.attacks.iterative import DIFGSM, IFGSM, MIFGSM, TIFGSM
+from steadygaze_training.batches import to_images
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence import to_images
 from steadygaze_training.squeezers import stretch
 from tiny import stripes
 

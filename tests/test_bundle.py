@@ -9,7 +9,8 @@ from steadygaze.bundle import Bundle, seal, staged
 from steadygaze.card import model_card
 from steadygaze.errors import BundleError
 from steadygaze.runtime import CpuRunner
-from steadygaze_training.defence import Defence, to_images
+from steadygaze_training.batches import to_images
+from steadygaze_training.defence import Defence
 from tiny import LABELS, stripes
 
 

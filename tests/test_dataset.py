@@ -12,7 +12,7 @@ from pictures import crops, saved
 from steadygaze.errors import DataError
 from steadygaze.images import decode
 from steadygaze.manifest import InputRule
-from steadygaze_training.defence import to_pixels
+from steadygaze_training.batches import to_pixels
 from steadygaze_training.train.dataset import Listing, Rows, prepare
 from steadygaze_training.train.download import download_cifar10
 from tiny import stripes

@@ -18,7 +18,7 @@ from steadygaze.manifest import InputRule
 from steadygaze_training.attacks.base import Budget
 from steadygaze_training.attacks.gradient import FGSM, PGD
 from steadygaze_training.attacks.library import Square
-from steadygaze_training.defence import to_images, to_pixels
+from steadygaze_training.batches import to_images, to_pixels
 from steadygaze_training.evaluation import trials
 from steadygaze_training.evaluation.findings import Findings
 from steadygaze_training.evaluation.plan import HUGE

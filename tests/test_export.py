@@ -15,8 +15,9 @@ from steadygaze.folders import find_labelled_images
 from steadygaze.images import fingerprint
 from steadygaze.runtime import CpuRunner, Reading
 from steadygaze_training import graphs
+from steadygaze_training.batches import to_images
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence import Defence, to_images
+from steadygaze_training.defence import Defence
 from steadygaze_training.export import ExportPlan, export
 from steadygaze_training.quantising import measure_activations, round_weights, to_int8
 from steadygaze_training.squeezers import VIEWS, stretch

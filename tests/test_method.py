@@ -13,7 +13,7 @@ from pictures import crops
 from steadygaze.errors import ParameterError
 from steadygaze_training.attacks.base import Budget
 from steadygaze_training.attacks.ddn import DDN
-from steadygaze_training.defence import to_images
+from steadygaze_training.batches import to_images
 from steadygaze_training.networks.pretrained import Pretrained
 from steadygaze_training.networks.wide_resnet import WideResNet
 from steadygaze_training.train.augment import augment, sometimes

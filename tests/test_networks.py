@@ -12,12 +12,14 @@ from pictures import CAT, crops
 from steadygaze.errors import BundleError
 from steadygaze.images import decode
 from steadygaze_training.attention import normalise
+from steadygaze_training.batches import to_images
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence import Defence, to_images
-from steadygaze_training.factorising import Pair, apply_factors, factorise, factors_of
+from steadygaze_training.defence import Defence
+from steadygaze_training.factorising import factorise
 from steadygaze_training.networks.anl import ANL
 from steadygaze_training.networks.convnet import ConvNet
 from steadygaze_training.networks.ensemble import Ensemble
+from steadygaze_training.networks.factors import Pair, apply_factors, factors_of
 
 # For the example cat, from the code that trained the networks: sentinel, FPAS member, ANL member.
 TRAINED_LOGITS = [

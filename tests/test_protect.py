@@ -20,7 +20,8 @@ from steadygaze.folders import find_labelled_images
 from steadygaze.runtime import CpuRunner
 from steadygaze_training import protect
 from steadygaze_training.attention import normalise
-from steadygaze_training.defence import Defence, to_images
+from steadygaze_training.batches import to_images
+from steadygaze_training.defence import Defence
 from steadygaze_training.labels import folder_aliases, imagenet_labels, read_labels
 from steadygaze_training.networks.hidden_head import HiddenHeadNetwork
 from steadygaze_training.sources import Source

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy, kl_div, mse_loss
 
 from pictures import crops
 from steadygaze_training.attacks.base import Budget
-from steadygaze_training.defence import to_images
+from steadygaze_training.batches import to_images
 from steadygaze_training.networks.wide_resnet import WideResNet
 from steadygaze_training.train.recipe import Adversary
 from steadygaze_training.train.rivals import METHODS, Diverging, grid_masks

@@ -10,7 +10,7 @@ from torch import nn
 
 from pictures import DATA, ROOT, crops
 from serving import in_process
-from steadygaze_training.defence import to_images
+from steadygaze_training.batches import to_images
 from steadygaze_training.evaluation.cost import arithmetic
 from steadygaze_training.masks import learn_masks, perturber
 from steadygaze_training.names import FILLINGS

@@ -13,7 +13,8 @@ from steadygaze.bundle import Bundle
 from steadygaze.images import fingerprint
 from steadygaze_training.attacks.base import Budget, craft
 from steadygaze_training.attacks.gradient import PGD
-from steadygaze_training.defence import Defence, to_images, to_pixels
+from steadygaze_training.batches import to_images, to_pixels
+from steadygaze_training.defence import Defence
 from tiny import LABELS, stripes, write_classes
 
 RECIPE = DATA / "toy-recipe.toml"

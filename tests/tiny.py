@@ -5,8 +5,8 @@ import torch
 from PIL import Image
 
 from steadygaze.manifest import InputRule
+from steadygaze_training.batches import to_images
 from steadygaze_training.checkpoint import Checkpoint, Description
-from steadygaze_training.defence import to_images
 from steadygaze_training.networks.wide_resnet import WideResNet
 from steadygaze_training.squeezers import stretch
 

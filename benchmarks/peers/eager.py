@@ -11,7 +11,8 @@ from steadygaze.bundle import Bundle
 from steadygaze.images import Pixels
 from steadygaze.runtime import Reading
 from steadygaze_training.attention import attention_attenuation, attention_shift
-from steadygaze_training.defence import Defence, to_images
+from steadygaze_training.batches import to_images
+from steadygaze_training.defence import Defence
 from steadygaze_training.networks.base import Network
 from steadygaze_training.signals import flag_signals
 from steadygaze_training.squeezers import stretch

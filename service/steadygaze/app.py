@@ -7,10 +7,10 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from steadygaze.catalogue import Catalogue
-from steadygaze.gate import OPEN_PATHS, Gate
+from steadygaze.gate import PROBES, Gate
 from steadygaze.metrics import Metrics
 from steadygaze.open_inference.routes import open_inference_routes
-from steadygaze.page_routes import page_routes
+from steadygaze.page_routes import FILES, page_routes
 from steadygaze.pipeline import Pipeline
 from steadygaze.problems import on_http_error
 from steadygaze.routes import image_routes
@@ -18,6 +18,8 @@ from steadygaze.settings import Settings
 from steadygaze.shortcut import Shortcut
 from steadygaze.status_routes import status_routes
 from steadygaze.uploads import Receiver
+
+OPEN_PATHS = {*PROBES, *FILES, "/docs", "/openapi.json"}
 
 
 def create_app(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> FastAPI:
@@ -38,7 +40,7 @@ def create_app(catalogue: Catalogue, settings: Settings, metrics: Metrics) -> Fa
     app.include_router(status)
     app.add_middleware(Shortcut, images.routes)
     routes = [route for route in (*images.routes, *status.routes, *undescribed) if isinstance(route, Route)]
-    app.add_middleware(Gate, settings, metrics, routes)
+    app.add_middleware(Gate, settings, metrics, routes, OPEN_PATHS)
     if settings.api_keys:
         _document_keys(app)
     return app

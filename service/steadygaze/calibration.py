@@ -12,9 +12,8 @@ from steadygaze.errors import DataError
 from steadygaze.flag import images_needed, rate_spread
 from steadygaze.folders import ImageSet, find_images
 from steadygaze.manifest import ARRIVALS, CALIBRATION_FILE, CARD_FILE, Arrival, Calibration, Device
-from steadygaze.replay import Replay
 from steadygaze.runtime import Runner
-from steadygaze.scoring import offline_runner, read_all
+from steadygaze.scoring import checked_runner, read_all
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +66,7 @@ def calibrate(bundle: Bundle, data: Path, out: Path, *, false_alarm_rate: float,
         if len(images) < len(found):
             log.warning("leaving out %d images that repeat, or that fitted the flag", len(found) - len(images))
         images = calibratable(images, false_alarm_rate)
-        runners: dict[Device, Runner] = {}
-        for device, graph in manifest.graphs.items():
-            runners[device] = offline_runner(bundle.read(graph.file), device, manifest.input.size)
-            Replay(bundle, device).check(runners[device])
+        runners = {device: checked_runner(bundle, device) for device in manifest.graphs}
         new = clean_scores(runners, images)
         calibration = Calibration(
             scores={device: old.scores[device] | new[device] for device in runners},

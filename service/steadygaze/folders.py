@@ -74,12 +74,17 @@ def class_folders(root: Path) -> dict[str, Path]:
     return {unicodedata.normalize("NFC", entry.name): entry for entry in _visible(root) if entry.is_dir()}
 
 
+def class_indices(labels: Sequence[str], aliases: Mapping[str, int]) -> dict[str, int]:
+    """By each name that a class's folder may have."""
+    return {**aliases, **{unicodedata.normalize("NFC", label): index for index, label in enumerate(labels)}}
+
+
 def find_labelled_images(
     root: Path, labels: Sequence[str], aliases: Mapping[str, int] | None = None
 ) -> dict[Path, int]:
     """The class index of each image in a folder of class folders, which may also be named by `aliases`."""
     folders = class_folders(root)
-    indices = dict(aliases or {}) | {unicodedata.normalize("NFC", label): index for index, label in enumerate(labels)}
+    indices = class_indices(labels, aliases or {})
     if not folders:
         raise DataError(f"{root} has no class folders, such as {root / labels[0]}")
     if unknown := sorted(folders.keys() - indices.keys()):

@@ -16,12 +16,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from steadygaze.errors import SteadygazeError, UnauthorisedError
 from steadygaze.logs import request_id
 from steadygaze.metrics import Metrics
-from steadygaze.page_routes import FILES
 from steadygaze.problems import problem_response
 from steadygaze.settings import Settings
 
 PROBES = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
-OPEN_PATHS = {*PROBES, *FILES, "/docs", "/openapi.json"}
 QUIET_PATHS = {*PROBES, "/metrics"}
 USABLE_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 CLIENT_GONE = 499
@@ -32,9 +30,11 @@ log = logging.getLogger(__name__)
 class Gate:
     """ASGI middleware, so that a key is checked before anything reads the body."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics, routes: Sequence[Route]) -> None:
-        self._app, self._metrics = app, metrics
-        self._fixed = OPEN_PATHS | {route.path for route in routes if not route.param_convertors}
+    def __init__(
+        self, app: ASGIApp, settings: Settings, metrics: Metrics, routes: Sequence[Route], keyless: set[str]
+    ) -> None:
+        self._app, self._metrics, self._keyless = app, metrics, keyless
+        self._fixed = keyless | {route.path for route in routes if not route.param_convertors}
         self._patterns = [route for route in routes if route.param_convertors]
         self._keys = [sha256(key.get_secret_value().encode()).digest() for key in settings.api_keys or ()]
 
@@ -57,7 +57,7 @@ class Gate:
             await send(message)
 
         try:
-            if self._keys and scope["path"] not in OPEN_PATHS:
+            if self._keys and scope["path"] not in self._keyless:
                 self._check_key(headers)
             await self._app(scope, receive, reply)
         except SteadygazeError as error:

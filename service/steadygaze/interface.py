@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from steadygaze.errors import ParameterError, SteadygazeError, UnavailableError, first_fault
 from steadygaze.inputs import ImageLike, as_file, is_one_image
-from steadygaze.schemas import ClassifyOptions, Failure, HeatmapDetail, ModelInfo, Problem
+from steadygaze.schemas import ClassifyOptions, Failure, HeatmapDetail, ModelInfo
 
 Reply = TypeVar("Reply")
 FILES_OWN_FAULTS = {400, 413, 415, 422}
@@ -108,4 +108,4 @@ def _outcome(future: Future[Reply]) -> Reply | Failure:
     except SteadygazeError as error:
         if error.status not in FILES_OWN_FAULTS:
             raise
-        return Failure(error=Problem.of(error.status, str(error)))
+        return Failure.of(error)

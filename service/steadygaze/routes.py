@@ -9,7 +9,7 @@ from steadygaze.catalogue import Catalogue
 from steadygaze.errors import SteadygazeError, UnavailableError
 from steadygaze.pipeline import Pipeline, Upload
 from steadygaze.problems import NEEDS_KEY, documented
-from steadygaze.schemas import Answer, Batch, ClassifyOptions, Failure, HeatmapOptions, Problem
+from steadygaze.schemas import Answer, Batch, ClassifyOptions, Failure, HeatmapOptions
 from steadygaze.uploads import Receiver, for_each, while_connected
 
 FILE = {"type": "string", "format": "binary"}
@@ -64,7 +64,7 @@ def image_routes(catalogue: Catalogue, receiver: Receiver, pipeline: Pipeline) -
                 # That is no fault of the file's, so the request as a whole is told to come back.
                 raise
             except SteadygazeError as error:
-                return Failure(error=Problem.of(error.status, str(error)))
+                return Failure.of(error)
 
         async with receiver.images(request, batch=True) as uploads, while_connected(request):
             return _json(Batch(results=await for_each(classify_one, uploads, model.engine.width)))

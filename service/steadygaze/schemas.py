@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from steadygaze.errors import SteadygazeError
 from steadygaze.flag import check_rate
 from steadygaze.manifest import Arrival, DefenceKind, Device, InputRule, Precision, View
 
@@ -116,6 +117,10 @@ class Failure(BaseModel):
     """One file of a batch that could not be classified."""
 
     error: Problem
+
+    @classmethod
+    def of(cls, error: SteadygazeError) -> Self:
+        return cls(error=Problem.of(error.status, str(error)))
 
 
 class Batch(BaseModel):

@@ -6,10 +6,12 @@ from functools import cache
 
 from tqdm import tqdm
 
+from steadygaze.bundle import Bundle
 from steadygaze.cpus import usable_cpus
 from steadygaze.errors import DeviceError
 from steadygaze.images import Pixels
 from steadygaze.manifest import Device
+from steadygaze.replay import Replay
 from steadygaze.runtime import CpuRunner, Reading, Runner, join, open_runner
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,13 @@ def offline_runner(graph: bytes, device: Device, input_size: int) -> Runner:
     except DeviceError as error:
         _say_once(f"running the GPU's graph on the CPU, because {error}")
         return CpuRunner(graph)
+
+
+def checked_runner(bundle: Bundle, device: Device) -> Runner:
+    """An offline runner for the bundle's own graph, which has answered its stored input rightly."""
+    runner = offline_runner(bundle.read(bundle.manifest.graphs[device].file), device, bundle.manifest.input.size)
+    Replay(bundle, device).check(runner)
+    return runner
 
 
 def read_all(runner: Runner, pixels: Pixels, *, title: str | None = None) -> Reading:

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
+from steadygaze.bundle import Bundle
 from steadygaze.errors import BundleError, first_fault
 from steadygaze.manifest import InputRule, Record
 from steadygaze_training.files import write_whole
@@ -57,6 +58,11 @@ class Checkpoint:
         except (OSError, SafetensorError, ValueError, RuntimeError) as error:
             raise BundleError(f"cannot read the checkpoint {path}: {error}") from error
         return cls(description, network.eval().requires_grad_(False))
+
+    @classmethod
+    def all_in(cls, bundle: Bundle) -> list[Self]:
+        """The sentinel, and then the members."""
+        return [cls.load(bundle.path / one.file) for one in (bundle.manifest.sentinel, *bundle.manifest.members)]
 
     @property
     def digest(self) -> str:

@@ -1,28 +1,25 @@
 """All of the arithmetic of one request, from 8-bit pixels on. Attacks run it, and export traces it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import torch
 from safetensors.torch import load
 from torch import Tensor, nn
 
 from steadygaze.bundle import Bundle
-from steadygaze.images import Pixels
 from steadygaze.manifest import FLAG_FILE, VIEW_NAMES, Device, View
-from steadygaze_training.attacks.base import batch_size
 from steadygaze_training.attention import attention_attenuation, attention_shift, normalise
+from steadygaze_training.batches import batch_size, to_images
 from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.detector import Detector
-from steadygaze_training.factorising import apply_factors
 from steadygaze_training.networks.base import Network
 from steadygaze_training.networks.ensemble import Ensemble
+from steadygaze_training.networks.factors import apply_factors
 from steadygaze_training.signals import flag_signals
 from steadygaze_training.squeezers import VIEWS, stretch
 
 FAINT_CONTRAST = 3 / 255
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 class Analysis(NamedTuple):
@@ -33,22 +30,6 @@ class Analysis(NamedTuple):
     signals: Tensor
     shift: Tensor
     attenuation: Tensor
-
-
-def to_images(pixels: Pixels | Tensor) -> Tensor:
-    """(N, H, W, 3) in 8 bits to (N, 3, H, W) in [0, 1]."""
-    tensor = pixels if isinstance(pixels, Tensor) else torch.tensor(pixels)
-    return tensor.permute(0, 3, 1, 2).float() / 255
-
-
-def to_pixels(images: Tensor) -> Pixels:
-    return (images * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
-
-
-def accelerated(module: Module) -> Module:
-    """Move to the GPU if there is one, in the memory layout that convolutions run fastest in."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
 
 class Defence(nn.Module):
@@ -66,8 +47,7 @@ class Defence(nn.Module):
     def from_bundle(cls, bundle: Bundle, graph: Device = "cpu") -> Self:
         """The networks as that device's graph has them, in fp32. An attack on any others would flatter it."""
         manifest = bundle.manifest
-        stored = [manifest.sentinel, *manifest.members]
-        sentinel, *members = (Checkpoint.load(bundle.path / one.file).network for one in stored)
+        sentinel, *members = (checkpoint.network for checkpoint in Checkpoint.all_in(bundle))
         defence = cls(sentinel, members, [member.vote for member in manifest.members], manifest.view)
         defence.detector.load_state_dict(load(bundle.read(FLAG_FILE)))
         if factors := manifest.graphs[graph].factors:

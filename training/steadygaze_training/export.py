@@ -31,10 +31,11 @@ from steadygaze.manifest import (
 )
 from steadygaze.replay import record_replay
 from steadygaze.scoring import offline_runner
+from steadygaze_training.batches import Classes, accelerated, to_images
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence import Defence, accelerated, to_images
+from steadygaze_training.defence import Defence
 from steadygaze_training.fitting import make_examples
-from steadygaze_training.graphs import Classes, GraphMaker
+from steadygaze_training.graphs import GraphMaker
 
 FEWEST_IMAGES = 60
 MOST_FIT_IMAGES = 1000

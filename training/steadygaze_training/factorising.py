@@ -6,15 +6,16 @@ then fitted by least squares to the original's output, which also absorbs the er
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import unfold
 
-from steadygaze_training.attacks.base import batch_size
+from steadygaze_training.batches import batch_size
 from steadygaze_training.networks.base import Network
+from steadygaze_training.networks.factors import Pair
 from steadygaze_training.networks.wide_resnet import Block
 
 KEPT_SHARE = 0.52
@@ -23,17 +24,6 @@ RANK_STEP = 16
 """The int8 kernels work on 16 channels at a time."""
 MAP_WEIGHT = 1 / 40
 """How much an error in one cell of the heatmap counts, beside one in a logit."""
-
-
-class Pair(nn.Sequential):
-    """A vertical convolution into `rank` channels and a horizontal one out of them, in place of `original`."""
-
-    def __init__(self, original: nn.Conv2d, rank: int) -> None:
-        super().__init__()
-        stride = original.stride[0]
-        self.vertical = nn.Conv2d(original.in_channels, rank, (3, 1), (stride, 1), (1, 0), bias=False)
-        self.horizontal = nn.Conv2d(rank, original.out_channels, (1, 3), (1, stride), (0, 1))
-        self.to(original.weight.device).requires_grad_(False)
 
 
 @dataclass(frozen=True)
@@ -176,22 +166,3 @@ def factorise(network: Network, images: Tensor) -> Network:
                 block.residual[place] = _fit(layer, spectra[layer].directions[:rank], inputs, targets)
         exact, rough = wanted, each(block, rough)
     return light
-
-
-def factors_of(module: nn.Module) -> dict[str, Tensor]:
-    """The weights of every pair in `module`."""
-    pairs = [(name, pair) for name, pair in module.named_modules() if isinstance(pair, Pair)]
-    return {
-        key: weight.half().contiguous().cpu()
-        for name, pair in pairs
-        for key, weight in pair.state_dict(prefix=f"{name}.").items()
-    }
-
-
-def apply_factors(module: nn.Module, factors: Mapping[str, Tensor]) -> None:
-    """Replace convolutions by the pairs that `factors_of` gave."""
-    for key, weight in factors.items():
-        name = key.removesuffix(".vertical.weight")
-        if name != key and isinstance(original := module.get_submodule(name), nn.Conv2d):
-            module.set_submodule(name, Pair(original, len(weight)))
-    module.load_state_dict(factors, strict=False)

@@ -12,16 +12,16 @@ from torch import Tensor
 from steadygaze.errors import DataError
 from steadygaze.images import Pixels, decode
 from steadygaze.manifest import InputRule
-from steadygaze_training.attacks.base import Attack, Budget, craft, per_image
+from steadygaze_training.attacks.base import LOUD, Attack, Budget, craft
 from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.gradient import FGSM, PGD
-from steadygaze_training.defence import Analysis, Defence, to_images, to_pixels
+from steadygaze_training.batches import LARGEST_SMALL_SIZE, per_image, to_images, to_pixels
+from steadygaze_training.defence import Analysis, Defence
 from steadygaze_training.detector import Detector
 from steadygaze_training.squeezers import squeeze_bits
 
 FEWEST_FOOLED = 10
 MOST_UNDONE = 0.3
-LARGEST_SMALL_SIZE = 64
 ATTACKED_PIXELS = 64 * 224 * 224
 """For each attack. It bounds the time that large images take."""
 
@@ -29,8 +29,7 @@ ATTACKED_PIXELS = 64 * 224 * 224
 def fit_attacks(size: int) -> tuple[Attack, ...]:
     """Larger images give an attacker more pixels to work with, and fall to smaller changes in fewer steps."""
     if size <= LARGEST_SMALL_SIZE:
-        loud, quiet = Budget("linf", 8 / 255), Budget("linf", 2 / 255)
-        return FGSM(loud), PGD(loud, 5), PGD(quiet, 10), PGD(Budget("l2", 0.5), 10), DeepFool()
+        return FGSM(LOUD), PGD(LOUD, 5), PGD(Budget("linf", 2 / 255), 10), PGD(Budget("l2", 0.5), 10), DeepFool()
     loud, quiet = Budget("linf", 4 / 255), Budget("linf", 1 / 255)
     return FGSM(loud), PGD(loud, 3), PGD(quiet, 5), PGD(Budget("l2", 1.0), 5), DeepFool()
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from numpy.typing import NDArray
 from safetensors.numpy import save as save_arrays
 from safetensors.torch import save
 from torch import Tensor
@@ -19,11 +18,13 @@ from steadygaze.errors import BundleError
 from steadygaze.images import Pixels
 from steadygaze.manifest import Comparison, Device, Graph, Precision
 from steadygaze.scoring import offline_runner, read_all
-from steadygaze_training.attacks.base import Budget, craft, in_batches
+from steadygaze_training.attacks.base import Budget, craft
 from steadygaze_training.attacks.gradient import FGSM
-from steadygaze_training.defence import Defence, to_images, to_pixels
-from steadygaze_training.factorising import apply_factors, factorise, factors_of
-from steadygaze_training.fitting import LARGEST_SMALL_SIZE, degrade
+from steadygaze_training.batches import LARGEST_SMALL_SIZE, Classes, in_batches, to_images, to_pixels
+from steadygaze_training.defence import Defence
+from steadygaze_training.factorising import factorise
+from steadygaze_training.fitting import degrade
+from steadygaze_training.networks.factors import apply_factors, factors_of
 from steadygaze_training.precision import to_fp16
 from steadygaze_training.quantising import Activations, measure_activations, sparing_the_front, to_int8
 from steadygaze_training.squeezers import VIEWS, stretch
@@ -41,7 +42,6 @@ FEWEST_STILL_FLAGGED = 0.5
 LARGEST_FACTORISED_SIZE = 64
 
 log = logging.getLogger(__name__)
-Classes = NDArray[np.int64]
 
 
 @dataclass(frozen=True)

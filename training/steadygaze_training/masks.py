@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, interpolate, pad
 
-from steadygaze_training.attacks.base import Classifier
+from steadygaze_training.attacks.base import Model
 from steadygaze_training.names import Filling
 
 CELLS = 16
@@ -42,7 +42,7 @@ def perturber(images: Tensor, filling: Filling) -> Callable[[Tensor], Tensor]:
     return lambda masks: masks * images + (1 - masks) * (colour + noise * torch.randn_like(images)).clamp(0, 1)
 
 
-def learn_masks(model: Classifier, images: Tensor, filling: Filling, steps: int) -> Tensor:
+def learn_masks(model: Model, images: Tensor, filling: Filling, steps: int) -> Tensor:
     """Each image's mask, (N, 1, H, W), for the class that `model` gives it."""
     perturb, classes = perturber(images, filling), model(images).argmax(1, keepdim=True)
     # The blur has no slope at a mask of exactly 1, so the search starts below it.

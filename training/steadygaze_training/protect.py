@@ -12,11 +12,10 @@ from steadygaze.bundle import Bundle, check_replaceable, seal, staged
 from steadygaze.errors import DataError
 from steadygaze.folders import ImageSet, class_folders, find_images, find_labelled_images
 from steadygaze.manifest import CALIBRATION_FILE, FLAG_FILE, MANIFEST_FILE, REPLAY_FILE, Calibration, Manifest
-from steadygaze.replay import Replay
-from steadygaze.scoring import offline_runner
-from steadygaze_training.attacks.base import in_batches
+from steadygaze.scoring import checked_runner
+from steadygaze_training.batches import accelerated, in_batches, to_images
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence import Defence, accelerated, to_images
+from steadygaze_training.defence import Defence
 from steadygaze_training.export import ExportPlan, export, made_now, store_network
 from steadygaze_training.graphs import ACTIVATIONS_FILE
 from steadygaze_training.labels import folder_aliases
@@ -90,5 +89,5 @@ def _rebuild(checkpoint: Checkpoint, shipped: Path, out: Path, *, notes: str, ov
         calibration = Calibration.model_validate_json((shipped / CALIBRATION_FILE).read_bytes())
         seal(folder, manifest.model_copy(update=own), calibration)
         bundle = Bundle.open(folder)
-        for device, graph in manifest.graphs.items():
-            Replay(bundle, device).check(offline_runner(bundle.read(graph.file), device, manifest.input.size))
+        for device in manifest.graphs:
+            checked_runner(bundle, device)

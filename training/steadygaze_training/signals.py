@@ -52,6 +52,7 @@ def flag_signals(
     }
     for view, logits in zip(VIEW_NAMES, sentinel, strict=True):
         signals[f"{view}_doubts_answer"] = _doubt(logits, label)
+    for view, logits in zip(VIEW_NAMES[1:], sentinel[1:], strict=True):
         signals[f"{view}_doubts_sentinel"] = _doubt(logits, sentinel_label)
         signals[f"{view}_distance"] = (logits.softmax(1) - raw.softmax(1)).abs().sum(1)
     return torch.stack([signals[name] for name in SIGNALS], dim=1).clamp(-BOUND, BOUND)

@@ -55,7 +55,7 @@ class Parameters(BaseModel):
     false_alarm_rate: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
-class Header(BaseModel):
+class InferRequest(BaseModel):
     id: str | None = None
     parameters: Parameters | None = None
     inputs: tuple[Input]
@@ -68,7 +68,7 @@ class Reader:
 
     header_length: str | None
     settings: Settings
-    header: Header | None = None
+    header: InferRequest | None = None
 
     def __call__(self, body: BinaryIO) -> list[BinaryIO]:
         size, announced = body.seek(0, os.SEEK_END), self.header_length
@@ -81,7 +81,7 @@ class Reader:
         if text.count(b",") > MOST_VALUES or sum(map(text.count, b"[{:")) > MOST_CONTAINERS:
             raise TooLargeError("the JSON holds too many values; send the tensor as binary data")
         try:
-            self.header = Header.model_validate_json(text)
+            self.header = InferRequest.model_validate_json(text)
         except ValidationError as error:
             advice = "send one input: image, with files as BYTES, or pixels, as UINT8"
             raise BadRequestError(f"the request is wrong at {first_fault(error)[:200]}; {advice}") from error

@@ -9,7 +9,7 @@ import numpy as np
 from starlette.responses import Response
 
 from steadygaze.errors import BadRequestError, ForbiddenError
-from steadygaze.open_inference.request import Header
+from steadygaze.open_inference.request import InferRequest
 from steadygaze.pipeline import Finding
 from steadygaze.schemas import ModelInfo
 
@@ -43,7 +43,7 @@ def outputs_of(info: ModelInfo, *, label_only: bool) -> dict[str, Tensor]:
     return least if label_only else least | rest
 
 
-def wanted_outputs(header: Header, outputs: Mapping[str, Tensor], *, label_only: bool) -> dict[str, bool]:
+def wanted_outputs(header: InferRequest, outputs: Mapping[str, Tensor], *, label_only: bool) -> dict[str, bool]:
     """Those that the request names, or else all; and whether each is to be binary."""
     binary = bool(header.parameters and header.parameters.binary_data_output)
     wanted = {}

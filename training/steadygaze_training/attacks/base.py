@@ -9,20 +9,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from steadygaze_training.batches import batch_size, per_image
 from steadygaze_training.squeezers import squeeze_bits
 
-Classifier = Callable[[Tensor], Tensor]
+Model = Callable[[Tensor], Tensor]
 """Images, (N, 3, H, W) in [0, 1], to logits."""
 
 Norm = Literal["linf", "l2", "area"]
 
-PIXELS_PER_BATCH = 50 * 32 * 32
 MARGIN = 0.2
 """The logits by which a minimal attack crosses the boundary. With none, it fools an int8 graph half of the time."""
-
-
-def per_image(values: Tensor) -> Tensor:
-    return values.view(-1, 1, 1, 1)
 
 
 def lead(logits: Tensor, labels: Tensor) -> Tensor:
@@ -81,6 +77,8 @@ class Budget:
 
 
 UNBOUNDED = Budget("l2", math.inf)
+LOUD = Budget("linf", 8 / 255)
+"""The budget that attacks on undefended networks usually get."""
 
 
 class Smallest:
@@ -100,22 +98,11 @@ class Attack(Protocol):
     @property
     def budget(self) -> Budget: ...
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         """Copies of `images` that `model` should not put in the classes `labels`."""
 
 
-def batch_size(images: Tensor) -> int:
-    """As many images as stay in a processor's cache, or keep a GPU busy."""
-    return max(4, 3 * PIXELS_PER_BATCH // math.prod(images.shape[1:])) * (10 if images.is_cuda else 1)
-
-
-def in_batches(function: Callable[[Tensor], Tensor], images: Tensor, title: str | None = None) -> Tensor:
-    """Apply `function` to any number of images. With a `title`, show the progress."""
-    batches = tqdm(images.split(batch_size(images)), title, unit="batch", leave=False, disable=None if title else True)
-    return torch.cat([function(batch) for batch in batches])
-
-
-def craft(attack: Attack, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+def craft(attack: Attack, model: Model, images: Tensor, labels: Tensor) -> Tensor:
     """Attack any number of 8-bit images, a batch at a time. The result could be saved as it is."""
     size = len(images) if getattr(attack, "needs_all_images", False) else batch_size(images)
     batches = list(zip(images.split(size), labels.split(size), strict=True))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steadygaze_training.attacks.base import MARGIN, UNBOUNDED, Budget, Classifier, Smallest, lead
+from steadygaze_training.attacks.base import MARGIN, UNBOUNDED, Budget, Model, Smallest, lead
 from steadygaze_training.squeezers import squeeze_bits
 
 
@@ -21,7 +21,7 @@ class CarliniWagner:
     def __str__(self) -> str:
         return f"C&W-{self.steps}, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         start, smallest = ((2 * images - 1) * 0.999999).atanh(), Smallest(images)
         weight = images.new_ones(len(images))
         too_low, enough = torch.zeros_like(weight), torch.full_like(weight, torch.inf)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from steadygaze_training.attacks.base import UNBOUNDED, Attack, Budget
+from steadygaze_training.attacks.base import Attack, Budget
 from steadygaze_training.attacks.carlini_wagner import CarliniWagner
 from steadygaze_training.attacks.ddn import MinimalDDN
 from steadygaze_training.attacks.deepfool import DeepFool
@@ -10,9 +10,6 @@ from steadygaze_training.attacks.gradient import FGSM, PGD
 from steadygaze_training.attacks.iterative import DIFGSM, IFGSM, MIFGSM, TIFGSM
 from steadygaze_training.attacks.library import AutoAttack, Square
 from steadygaze_training.names import AttackName
-
-LOUD = Budget("linf", 8 / 255)
-"""The budget that attacks on undefended networks usually get."""
 
 ATTACKS: dict[AttackName, Callable[..., Attack]] = {
     "fgsm": FGSM,
@@ -33,8 +30,11 @@ MINIMAL = {"deepfool", "cw", "ddn"}
 """These seek the least L2 change, and need no budget."""
 
 
-def papers_nine(budget: Budget, *, steps: int, queries: int, bounded: bool = False) -> list[Attack]:
-    """The first paper's attacks. DeepFool and C&W have no budget, unless `bounded`."""
-    minimal = budget if bounded else UNBOUNDED
-    iterated = (kind(budget, steps) for kind in (IFGSM, PGD, MIFGSM, DIFGSM, TIFGSM))
-    return [FGSM(budget), *iterated, DeepFool(minimal), CarliniWagner(minimal, 3 * steps), Square(budget, queries)]
+def papers_iterated(budget: Budget, steps: int) -> list[Attack]:
+    return [kind(budget, steps) for kind in (IFGSM, PGD, MIFGSM, DIFGSM, TIFGSM)]
+
+
+def papers_nine(budget: Budget, *, steps: int, queries: int) -> list[Attack]:
+    """The first paper's attacks. DeepFool and C&W have no budget."""
+    minimal: list[Attack] = [DeepFool(), CarliniWagner(steps=3 * steps)]
+    return [FGSM(budget), *papers_iterated(budget, steps), *minimal, Square(budget, queries)]

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from steadygaze_training.attacks.base import MARGIN, UNBOUNDED, Budget, Classifier, Smallest, lead, per_image
+from steadygaze_training.attacks.base import MARGIN, UNBOUNDED, Budget, Model, Smallest, lead
+from steadygaze_training.batches import per_image
 
 
-def _probe(model: Classifier, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _probe(model: Model, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The true class's lead, and the direction in which the loss rises."""
     with torch.enable_grad():
         images = images.detach().requires_grad_()
@@ -38,7 +39,7 @@ class DDN:
     def __str__(self) -> str:
         return f"DDN-{self.steps}, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         moved, length = images, images.new_full((len(images),), self.start)
         for step in range(self.steps):
             ahead, direction = _probe(model, moved, labels)
@@ -60,7 +61,7 @@ class MinimalDDN:
     def __str__(self) -> str:
         return f"DDN-{self.steps}, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         start = min(1.0, self.budget.radius)
         change, length, smallest = torch.zeros_like(images), images.new_full((len(images),), start), Smallest(images)
         for step in range(self.steps):

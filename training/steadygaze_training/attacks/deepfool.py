@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steadygaze_training.attacks.base import MARGIN, UNBOUNDED, Budget, Classifier, per_image
+from steadygaze_training.attacks.base import MARGIN, UNBOUNDED, Budget, Model
+from steadygaze_training.batches import per_image
 from steadygaze_training.squeezers import squeeze_bits
 
 
@@ -26,7 +27,7 @@ class DeepFool:
     def __str__(self) -> str:
         return "DeepFool" + ", one rival" * (self.rivals == 1) + f", {self.budget}" * (self.budget != UNBOUNDED)
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         moved = images.clone()
         active = torch.arange(len(images), device=images.device)
         for _ in range(self.steps):
@@ -37,7 +38,7 @@ class DeepFool:
             moved[active] = (moved[active] + (1 + self.overshoot) * step[right]).clamp(0, 1)
         return squeeze_bits(moved, 8)
 
-    def _step(self, model: Classifier, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _step(self, model: Model, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The step to the nearest boundary, and which images are still on the right side of all of them."""
         with torch.enable_grad():
             images = images.detach().requires_grad_()

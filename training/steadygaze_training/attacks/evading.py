@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from steadygaze_training.attacks.base import Budget, Classifier, lead, per_image
+from steadygaze_training.attacks.base import Budget, Model, lead
+from steadygaze_training.batches import per_image
 
 SLACK = 1.0
 """How far past the boundary and below the alarm to aim, because the served graph rounds otherwise than PyTorch."""
@@ -20,13 +21,13 @@ class Evader:
     """
 
     budget: Budget
-    served: Classifier = field(repr=False)
+    served: Model = field(repr=False)
     steps: int = 50
 
     def __str__(self) -> str:
         return f"Evader-{self.steps}, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         moved, momentum, best = images.clone(), torch.zeros_like(images), images.clone()
         lowest = images.new_full((len(images),), torch.inf)
         active = torch.arange(len(images), device=images.device)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from steadygaze_training.attacks.base import Budget, Classifier
+from steadygaze_training.attacks.base import Budget, Model
 
 
-def loss_gradient(model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+def loss_gradient(model: Model, images: Tensor, labels: Tensor) -> Tensor:
     with torch.enable_grad():
         images = images.detach().requires_grad_()
         return torch.autograd.grad(cross_entropy(model(images), labels, reduction="sum"), images)[0]
@@ -24,7 +24,7 @@ class FGSM:
     def __str__(self) -> str:
         return f"FGSM, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         step = self.budget.radius * self.budget.steepest(loss_gradient(model, images, labels))
         return self.budget.project(images, images + step)
 
@@ -39,7 +39,7 @@ class PGD:
     def __str__(self) -> str:
         return f"PGD-{self.steps}, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         radius = self.budget.radius
         start = radius * torch.rand_like(images) * self.budget.steepest(torch.randn_like(images))
         moved = self.budget.project(images, images + start)

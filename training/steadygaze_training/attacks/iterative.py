@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, interpolate, pad
 
-from steadygaze_training.attacks.base import Budget, Classifier, per_image
+from steadygaze_training.attacks.base import Budget, Model
 from steadygaze_training.attacks.gradient import loss_gradient
+from steadygaze_training.batches import per_image
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,10 @@ class IFGSM:
     def __str__(self) -> str:
         return f"{self.name}-{self.steps}, {self.budget}"
 
-    def direction(self, model: Classifier, images: Tensor, labels: Tensor, earlier: Tensor) -> Tensor:
+    def direction(self, model: Model, images: Tensor, labels: Tensor, earlier: Tensor) -> Tensor:
         return loss_gradient(model, images, labels)
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         moved, direction = images, torch.zeros_like(images)
         for _ in range(self.steps):
             direction = self.direction(model, moved, labels, direction)
@@ -38,7 +39,7 @@ class MIFGSM(IFGSM):
 
     name = "MI-FGSM"
 
-    def direction(self, model: Classifier, images: Tensor, labels: Tensor, earlier: Tensor) -> Tensor:
+    def direction(self, model: Model, images: Tensor, labels: Tensor, earlier: Tensor) -> Tensor:
         gradient = loss_gradient(model, images, labels)
         return earlier + gradient / per_image(gradient.abs().mean((1, 2, 3)).clamp_min(1e-30))
 
@@ -48,7 +49,7 @@ class DIFGSM(IFGSM):
 
     name = "DI²-FGSM"
 
-    def direction(self, model: Classifier, images: Tensor, labels: Tensor, earlier: Tensor) -> Tensor:
+    def direction(self, model: Model, images: Tensor, labels: Tensor, earlier: Tensor) -> Tensor:
         if torch.rand(1) > 0.5:
             return loss_gradient(model, images, labels)
         size = images.shape[-1]
@@ -63,7 +64,7 @@ class TIFGSM(IFGSM):
 
     name = "TI-FGSM"
 
-    def direction(self, model: Classifier, images: Tensor, labels: Tensor, earlier: Tensor) -> Tensor:
+    def direction(self, model: Model, images: Tensor, labels: Tensor, earlier: Tensor) -> Tensor:
         reach = max(1, round(images.shape[-1] / 32))
         bell = torch.signal.windows.gaussian(2 * reach + 1, std=reach / 3**0.5, device=images.device)
         kernel = torch.outer(bell, bell).expand(3, 1, -1, -1)

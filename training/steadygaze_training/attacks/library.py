@@ -9,7 +9,8 @@ import torch
 from pyautoattack.square import SquareAttack
 from torch import Tensor
 
-from steadygaze_training.attacks.base import Budget, Classifier, per_image
+from steadygaze_training.attacks.base import Budget, Model
+from steadygaze_training.batches import per_image
 
 NORMS: Final = {"linf": "Linf", "l2": "L2"}
 FEWEST_CLASSES = 4
@@ -26,7 +27,7 @@ class Square:
     def __str__(self) -> str:
         return f"Square-{self.steps}, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         images = images.contiguous()
 
         def query(tried: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ class AutoAttack:
     def __str__(self) -> str:
         return f"AutoAttack, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         images, classes = images.contiguous(), model(images[:1]).shape[1]
 
         def padded(batch: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from torch.nn.functional import affine_grid, grid_sample, interpolate
 from tqdm import trange
 
 from steadygaze.errors import DataError
-from steadygaze_training.attacks.base import Budget, Classifier, batch_size, lead
-from steadygaze_training.defence import to_images, to_pixels
+from steadygaze_training.attacks.base import Budget, Model, lead
+from steadygaze_training.batches import batch_size, to_images, to_pixels
 from steadygaze_training.squeezers import squeeze_bits
 
 SIDE = 50 / 224
@@ -56,7 +56,7 @@ class Patches:
     def __str__(self) -> str:
         return f"Ready-made patches, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         return paste(images, self.patches.to(images.device))
 
     @classmethod
@@ -80,7 +80,7 @@ class Patches:
         np.savez(path, patches=to_pixels(self.patches))
 
     @classmethod
-    def optimise(cls, model: Classifier, images: Tensor, labels: Tensor, steps: int) -> Self:
+    def optimise(cls, model: Model, images: Tensor, labels: Tensor, steps: int) -> Self:
         """One patch that makes `model` wrong on images like these, wherever it lands."""
         size = images.shape[-1]
         patch = torch.rand(1, 3, patch_side(size), patch_side(size), device=images.device, requires_grad=True)
@@ -106,7 +106,7 @@ class CrossedPatches:
     def __str__(self) -> str:
         return f"Optimised patch-{self.steps}, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         pasted, half = images.clone(), len(images) // 2
         for own, other in permutations((slice(half), slice(half, None))):
             pasted[own] = paste(images[own], Patches.optimise(model, images[other], labels[other], self.steps).patches)

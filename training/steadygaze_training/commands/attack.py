@@ -7,12 +7,12 @@ from PIL import Image
 from steadygaze.bundle import Bundle
 from steadygaze.errors import ParameterError
 from steadygaze.folders import ImageSet, find_images, free_name
-from steadygaze_training.attacks.base import UNBOUNDED, Attack, Classifier, craft
-from steadygaze_training.attacks.catalogue import ATTACKS, FIXED_LENGTH, LOUD, MINIMAL
+from steadygaze_training.attacks.base import LOUD, UNBOUNDED, Attack, Model, craft
+from steadygaze_training.attacks.catalogue import ATTACKS, FIXED_LENGTH, MINIMAL
 from steadygaze_training.attacks.evading import Evader
 from steadygaze_training.attacks.patches import Patches
+from steadygaze_training.batches import to_images, to_pixels
 from steadygaze_training.commands.budget import budget_from
-from steadygaze_training.defence import to_images, to_pixels
 from steadygaze_training.evaluation.resizing import framed
 from steadygaze_training.evaluation.served import Served
 from steadygaze_training.evaluation.surrogates import load_surrogates
@@ -21,7 +21,7 @@ from steadygaze_training.names import AttackName
 PATCH_STEPS = 200
 
 
-def _target(name: str, arguments: Namespace, served: Served) -> Classifier:
+def _target(name: str, arguments: Namespace, served: Served) -> Model:
     if name == "evader":
         return served.differentiable
     if arguments.target == "answer":

@@ -3,8 +3,7 @@
 from argparse import Namespace
 
 from steadygaze.errors import ParameterError
-from steadygaze_training.attacks.base import Budget
-from steadygaze_training.attacks.catalogue import LOUD
+from steadygaze_training.attacks.base import LOUD, Budget
 
 USUAL_RADII = {"linf": LOUD.radius, "l2": 0.5}
 

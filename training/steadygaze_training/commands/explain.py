@@ -12,7 +12,8 @@ from steadygaze.images import decode
 from steadygaze.overlay import fitted_size, overlay
 from steadygaze.schemas import Prediction
 from steadygaze_training.attention import normalise
-from steadygaze_training.defence import Defence, accelerated, to_images, to_pixels
+from steadygaze_training.batches import accelerated, to_images, to_pixels
+from steadygaze_training.defence import Defence
 from steadygaze_training.masks import learn_masks, perturber
 
 

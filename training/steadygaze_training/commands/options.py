@@ -116,7 +116,13 @@ def evaluate(parser: ArgumentParser) -> None:
     add_surrogates(parser)
     add_patches(parser)
     add_device(parser)
-    add("--false-alarm-rate", type=number(below=1), default=DEFAULT_FALSE_ALARM_RATE, metavar="RATE")
+    add(
+        "--false-alarm-rate",
+        type=number(below=1),
+        default=DEFAULT_FALSE_ALARM_RATE,
+        metavar="RATE",
+        help="(default: %(default)s)",
+    )
     add(
         "--fail-under",
         type=float,

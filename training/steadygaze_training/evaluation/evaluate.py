@@ -3,20 +3,19 @@
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-import torch
 from tqdm import tqdm
 
 from steadygaze_training.attacks.patches import Patches
 from steadygaze_training.evaluation import sections
-from steadygaze_training.evaluation.cost import arithmetic, hardware, milliseconds
-from steadygaze_training.evaluation.findings import ATTACKERS, Findings
+from steadygaze_training.evaluation.cost import hardware
+from steadygaze_training.evaluation.findings import Findings
 from steadygaze_training.evaluation.plan import Effort, Plan
 from steadygaze_training.evaluation.sample import Sample
 from steadygaze_training.evaluation.served import Served
 from steadygaze_training.evaluation.surrogates import Surrogate
 from steadygaze_training.evaluation.trials import Bench, Outcome, Trial
 from steadygaze_training.names import GROUPS, Group
-from steadygaze_training.report.blocks import Headline, Report, Row, Share, Table
+from steadygaze_training.report.blocks import Report, Row
 
 TRIALS_FOLDER = "attacks"
 
@@ -56,14 +55,14 @@ def evaluate(
         *sections.detection(findings, rate),
         *sections.sweeps(findings, effort.steps),
         sections.parts(findings, served, sample),
-        _cost(served, sample),
+        sections.cost(served, sample),
         *sections.galleries(findings, sample, bundle.manifest.labels),
     ]
     return Report(
         f"Evaluation of {bundle.name}",
         setting,
         blocks,
-        _headlines(findings),
+        sections.headlines(findings),
         warnings=[*sample.warnings(bundle), *findings.hidden_gradients()],
         left_out=list(_left_out(served, effort, groups, surrogates=bool(surrogates), patches=bool(patches))),
     )
@@ -86,35 +85,6 @@ def _run(bench: Bench, trials: list[Trial]) -> dict[Trial, Outcome]:
             bar.set_description_str(str(trial))
             outcomes[trial] = bench.run(trial, advance)
     return outcomes
-
-
-def _headlines(findings: Findings) -> list[Headline]:
-    within = f"at the worst of all attacks within {findings.budget}"
-    beyond = "wrong and unflagged with larger budgets, patches and dark copies too"
-    any_size = findings.worst(ATTACKERS, bounded=False) | findings.worst()
-    headlines = [
-        Headline("wrong_and_unflagged", f"wrong and unflagged, {within}", Share.where(findings.worst())),
-        Headline("robust_accuracy", f"right, {within}", Share.where(~findings.worst(unflagged=False))),
-        Headline("wrong_and_unflagged_at_any_size", beyond, Share.where(any_size)),
-        Headline("clean_accuracy", "right without an attack", Share.where(~findings.clean.wrong)),
-    ]
-    covered = min(
-        (trial.images for trial in findings.outcomes if findings.keeps_to_budget(trial)), default=len(any_size)
-    )
-    if covered < len(any_size):
-        text = "wrong and unflagged within the budget, on the images that met the slow attacks too"
-        headlines.insert(
-            1, Headline("wrong_and_unflagged_under_every_attack", text, Share.where(findings.worst()[:covered]))
-        )
-    return headlines
-
-
-def _cost(served: Served, sample: Sample) -> Table:
-    pixels = sample.images.pixels[:1]
-    row = arithmetic(served.defence, torch.from_numpy(pixels).to(served.defence.device))
-    row["milliseconds"] = milliseconds(lambda: served.runner(pixels))
-    note = "For one image, with all views, maps and the flag. The time is the served graph's, on one thread."
-    return Table("cost", "Cost", note, [row])
 
 
 def _left_out(

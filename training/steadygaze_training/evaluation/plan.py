@@ -8,9 +8,9 @@ from typing import Self
 from torch import Tensor
 
 from steadygaze.manifest import VIEW_NAMES
-from steadygaze_training.attacks.base import Attack, Budget, Classifier
+from steadygaze_training.attacks.base import LOUD, Attack, Budget, Model
 from steadygaze_training.attacks.carlini_wagner import CarliniWagner
-from steadygaze_training.attacks.catalogue import LOUD, papers_nine
+from steadygaze_training.attacks.catalogue import papers_iterated, papers_nine
 from steadygaze_training.attacks.ddn import MinimalDDN
 from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.evading import Evader
@@ -18,11 +18,12 @@ from steadygaze_training.attacks.gradient import FGSM, PGD
 from steadygaze_training.attacks.iterative import MIFGSM
 from steadygaze_training.attacks.library import AutoAttack, Square
 from steadygaze_training.attacks.patches import CrossedPatches, Patches, patch_budget
+from steadygaze_training.batches import LARGEST_SMALL_SIZE
 from steadygaze_training.evaluation.resizing import SPARSE_FACTOR, HiddenImage, behind_scaling, enlarge
 from steadygaze_training.evaluation.served import Served
 from steadygaze_training.evaluation.surrogates import Surrogate
 from steadygaze_training.evaluation.trials import Trial
-from steadygaze_training.fitting import LARGEST_SMALL_SIZE, recompress
+from steadygaze_training.fitting import recompress
 from steadygaze_training.names import Group
 from steadygaze_training.squeezers import add_noise, squeeze_bits
 
@@ -71,7 +72,7 @@ class Plan:
     def trials(self, group: Group) -> list[Trial]:
         return [replace(trial, group=group) for trial in getattr(self, f"_{group}")()]
 
-    def _trial(self, aim: str, model: Classifier, attack: Attack, *, few: bool = False, cost: float = 1) -> Trial:
+    def _trial(self, aim: str, model: Model, attack: Attack, *, few: bool = False, cost: float = 1) -> Trial:
         images, steps = self._effort.few if few else self._effort.images, getattr(attack, "steps", 1)
         passes = {DeepFool: 6, Square: steps / 2, AutoAttack: 2500}.get(type(attack), steps)
         return Trial("weights", aim, model, attack, images, 2.5 * cost * passes)
@@ -115,13 +116,16 @@ class Plan:
     def _weights(self) -> Iterator[Trial]:
         effort = self._effort
         budget, steps = effort.budget, effort.steps
-        # Cross-entropy can lead PGD astray, as it does on a network trained with label smoothing; DeepFool does not.
-        attacks: list[Attack] = [FGSM(budget), PGD(budget, steps), DeepFool(budget, steps)]
-        if effort.full:
-            attacks = [*papers_nine(budget, steps=steps, queries=0, bounded=True)[:-1], MinimalDDN(budget, 5 * steps)]
-        # DeepFool, C&W and DDN search in L2, and cutting their result down to another norm is no attack.
-        in_l2 = (DeepFool, MinimalDDN, CarliniWagner)
-        yield from (self._white_box(one) for one in attacks if budget.norm == "l2" or not isinstance(one, in_l2))
+        attacks: list[Attack] = [
+            FGSM(budget),
+            *(papers_iterated(budget, steps) if effort.full else [PGD(budget, steps)]),
+        ]
+        # These search in L2, and cutting their result down to another norm is no attack.
+        if budget.norm == "l2":
+            # Cross-entropy can lead PGD astray, as on a network trained with label smoothing; DeepFool is not led.
+            attacks.append(DeepFool(budget, steps))
+            attacks += [CarliniWagner(budget, 3 * steps), MinimalDDN(budget, 5 * steps)] if effort.full else []
+        yield from map(self._white_box, attacks)
         if budget != LOUD:
             yield self._white_box(PGD(LOUD, steps), few=True)
         if effort.autoattack:
@@ -130,7 +134,7 @@ class Plan:
     def _everything(self) -> Iterator[Trial]:
         served, budget, steps = self._served, self._effort.budget, self._effort.steps
 
-        def evading(aim: str, attack: Evader, model: Classifier = served.differentiable, *, few: bool = True) -> Trial:
+        def evading(aim: str, attack: Evader, model: Model = served.differentiable, *, few: bool = True) -> Trial:
             return replace(self._trial(aim, model, attack, few=few, cost=1.5), arrival=served.laxest)
 
         evader = Evader(budget, served.logits_and_alarm, 2 * steps)

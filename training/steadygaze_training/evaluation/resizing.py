@@ -9,7 +9,7 @@ from torch.nn.functional import interpolate
 
 from steadygaze.images import Pixels
 from steadygaze.manifest import InputRule
-from steadygaze_training.attacks.base import Budget, Classifier
+from steadygaze_training.attacks.base import Budget, Model
 from steadygaze_training.squeezers import squeeze_bits
 
 SPARSE_FACTOR = 4
@@ -29,7 +29,7 @@ def enlarge(images: Tensor, factor: int) -> Tensor:
     return squeeze_bits(interpolate(images, scale_factor=factor, mode="bicubic").clamp(0, 1), 8)
 
 
-def behind_scaling(model: Classifier, size: int) -> Classifier:
+def behind_scaling(model: Model, size: int) -> Model:
     """`model` behind the service's antialiased bicubic scaling, with its gradient."""
     return lambda images: model(squeeze_bits(interpolate(images, size, mode="bicubic", antialias=True).clamp(0, 1), 8))
 
@@ -44,7 +44,7 @@ class HiddenImage:
     def __str__(self) -> str:
         return f"Another image hidden in {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         kept = slice(SPARSE_FACTOR // 2, None, SPARSE_FACTOR)
         stranger = (labels[:, None] != labels).byte().argmax(1)
         mixed = images.clone()

@@ -13,8 +13,7 @@ from steadygaze.bundle import Bundle
 from steadygaze.errors import DataError
 from steadygaze.folders import ImageSet, class_folders, find_labelled_images, read_images
 from steadygaze.manifest import InputRule
-from steadygaze_training.defence import to_images
-from steadygaze_training.graphs import Classes
+from steadygaze_training.batches import Classes, to_images
 from steadygaze_training.labels import folder_aliases
 from steadygaze_training.train.dataset import spread
 

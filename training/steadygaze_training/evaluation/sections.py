@@ -4,18 +4,20 @@ from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
-from numpy.typing import ArrayLike
-from sklearn.metrics import auc, roc_curve
+import torch
+from sklearn.metrics import auc
 
 from steadygaze.runtime import Floats
-from steadygaze_training.attacks.base import in_batches
 from steadygaze_training.attacks.gradient import PGD
+from steadygaze_training.batches import in_batches
+from steadygaze_training.evaluation.cost import arithmetic, milliseconds
 from steadygaze_training.evaluation.findings import ATTACKERS, Findings
 from steadygaze_training.evaluation.sample import Sample
 from steadygaze_training.evaluation.served import Flags, Served
 from steadygaze_training.evaluation.trials import Outcome, Trial
-from steadygaze_training.report.blocks import Block, Card, Chart, Gallery, Row, Share, Table
+from steadygaze_training.report.blocks import Block, Card, Chart, Gallery, Headline, Row, Share, Table
 from steadygaze_training.report.pictures import mapped, roc_curves, share_curves, thumbnail
+from steadygaze_training.report.roc import roc
 
 FAILURES_SHOWN = 12
 DETECTORS = {"flag": "score", "feature_squeezing": "squeezing"}
@@ -83,13 +85,6 @@ def harmless(findings: Findings, rate: float) -> Table:
         for trial, outcome in findings.of("harmless").items()
     ]
     return Table("harmless", "False alarms", f"No attack here. The flag is set to {rate:.1%} of clean images.", rows)
-
-
-def roc(clean: ArrayLike, attacked: ArrayLike) -> tuple[Floats, Floats]:
-    """The shares of the clean and of the attacked scores that lie above each threshold."""
-    truth = np.concatenate([np.zeros_like(clean), np.ones_like(attacked)])
-    alarms, caught, _ = roc_curve(truth, np.concatenate([clean, attacked]), drop_intermediate=False)
-    return alarms, caught
 
 
 def detection(findings: Findings, rate: float) -> Iterator[Block]:
@@ -189,3 +184,32 @@ def galleries(findings: Findings, sample: Sample, labels: list[str]) -> Iterator
         smallest.setdefault(index, trial)
     cards = [card(trial, findings.outcomes[trial], index) for index, trial in islice(smallest.items(), FAILURES_SHOWN)]
     yield Gallery("Failures", "Right when clean, and wrong and unflagged when attacked. Smaller changes first.", cards)
+
+
+def headlines(findings: Findings) -> list[Headline]:
+    within = f"at the worst of all attacks within {findings.budget}"
+    beyond = "wrong and unflagged with larger budgets, patches and dark copies too"
+    any_size = findings.worst(ATTACKERS, bounded=False) | findings.worst()
+    found = [
+        Headline("wrong_and_unflagged", f"wrong and unflagged, {within}", Share.where(findings.worst())),
+        Headline("robust_accuracy", f"right, {within}", Share.where(~findings.worst(unflagged=False))),
+        Headline("wrong_and_unflagged_at_any_size", beyond, Share.where(any_size)),
+        Headline("clean_accuracy", "right without an attack", Share.where(~findings.clean.wrong)),
+    ]
+    covered = min(
+        (trial.images for trial in findings.outcomes if findings.keeps_to_budget(trial)), default=len(any_size)
+    )
+    if covered < len(any_size):
+        text = "wrong and unflagged within the budget, on the images that met the slow attacks too"
+        found.insert(
+            1, Headline("wrong_and_unflagged_under_every_attack", text, Share.where(findings.worst()[:covered]))
+        )
+    return found
+
+
+def cost(served: Served, sample: Sample) -> Table:
+    pixels = sample.images.pixels[:1]
+    row = arithmetic(served.defence, torch.from_numpy(pixels).to(served.defence.device))
+    row["milliseconds"] = milliseconds(lambda: served.runner(pixels))
+    note = "For one image, with all views, maps and the flag. The time is the served graph's, on one thread."
+    return Table("cost", "Cost", note, [row])

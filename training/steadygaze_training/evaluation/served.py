@@ -19,8 +19,8 @@ from steadygaze.replay import Replay
 from steadygaze.runtime import Floats, open_runner
 from steadygaze.scoring import read_all
 from steadygaze.verdict import Judge
-from steadygaze_training.defence import Defence, accelerated, to_pixels
-from steadygaze_training.graphs import Classes
+from steadygaze_training.batches import Classes, accelerated, to_pixels
+from steadygaze_training.defence import Defence
 
 Flags = NDArray[np.bool_]
 

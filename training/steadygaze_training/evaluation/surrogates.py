@@ -1,6 +1,5 @@
 """The similar models that a transfer attack is made on."""
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -10,13 +9,14 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from steadygaze.errors import ParameterError
+from steadygaze.folders import class_indices
+from steadygaze_training.batches import accelerated
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence import accelerated
 from steadygaze_training.labels import folder_aliases
 from steadygaze_training.sources import open_network
 from steadygaze_training.squeezers import stretch
 
-SHIPPED = Path(str(files("steadygaze_models") / "surrogates"))
+SHIPPED_SURROGATES = Path(str(files("steadygaze_models") / "surrogates"))
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Surrogate:
 def load_surrogates(sources: Sequence[str], labels: list[str]) -> list[Surrogate]:
     """The checkpoints or published networks named; with none, those shipped for these classes."""
     surrogates = []
-    indices = folder_aliases(labels) | {unicodedata.normalize("NFC", one): index for index, one in enumerate(labels)}
-    for source in sources or map(str, sorted(SHIPPED.glob("*.safetensors"))):
+    indices = class_indices(labels, folder_aliases(labels))
+    for source in sources or map(str, sorted(SHIPPED_SURROGATES.glob("*.safetensors"))):
         checkpoint = open_network(source)
         places = {indices.get(label): place for place, label in enumerate(checkpoint.description.labels)}
         missing = [label for index, label in enumerate(labels) if index not in places]

@@ -14,14 +14,12 @@ from torch import Tensor
 
 from steadygaze.images import Pixels
 from steadygaze.manifest import Arrival
-from steadygaze_training.attacks.base import Attack, Budget, Classifier, craft, in_batches
-from steadygaze_training.defence import to_pixels
+from steadygaze_training.attacks.base import Attack, Budget, Model, craft
+from steadygaze_training.batches import LARGEST_SMALL_SIZE, Classes, in_batches, to_pixels
 from steadygaze_training.evaluation.resizing import framed
 from steadygaze_training.evaluation.sample import Sample
 from steadygaze_training.evaluation.served import Answers, Flags, Served
 from steadygaze_training.files import write_whole
-from steadygaze_training.fitting import LARGEST_SMALL_SIZE
-from steadygaze_training.graphs import Classes
 from steadygaze_training.names import Group
 
 PICTURES_KEPT = 3
@@ -35,7 +33,7 @@ class Trial:
     group: Group
     aim: str
     """What the attack is made on, in words."""
-    model: Classifier
+    model: Model
     attack: Attack | None
     images: int
     passes: float = 0
@@ -97,7 +95,8 @@ class Bench:
         parts = []
         pictures: dict[int, Pixels] = {}
         for part in self._parts(trial):
-            key = hashlib.sha256(repr((self._identity, str(trial), trial.made_from, self._marks[part])).encode())
+            what = (str(trial), getattr(trial.attack, "steps", None), trial.made_from)
+            key = hashlib.sha256(repr((self._identity, what, self._marks[part])).encode())
             file = self._folder / f"{key.hexdigest()[:20]}.npz"
             if new := not file.exists():
                 torch.manual_seed(int(key.hexdigest()[:8], 16))

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from steadygaze_training.attacks.catalogue import papers_nine
+from steadygaze_training.attacks.catalogue import papers_iterated
 from steadygaze_training.attacks.gradient import loss_gradient
 from steadygaze_training.evaluation.cost import arithmetic, milliseconds
 from steadygaze_training.networks.ensemble import Ensemble
 from steadygaze_training.report.blocks import Block, Row, Share, Table
 from steadygaze_training.studies.contest import Contest
 from steadygaze_training.studies.lab import STEPS, Lab
-from steadygaze_training.studies.networks import ANL, FPAS, PLAIN
+from steadygaze_training.studies.networks import PLAIN, WITH_ANL, WITH_FPAS
 from steadygaze_training.train.recipe import Role
 
 TITLE = "Ablation"
@@ -17,11 +17,11 @@ BASELINE, OURS, CONTROL = "Adversarial training", "Boosted FPAS + ANL", "Boosted
 SWEEP = {f"ANL, β = {beta}": [Role(module="anl", attention_loss=beta)] for beta in (0.001, 0.005, 0.05)}
 LINEUPS = {
     BASELINE: [PLAIN],
-    "FPAS": [FPAS],
-    "ANL": [ANL],
-    OURS: [FPAS, ANL],
+    "FPAS": [WITH_FPAS],
+    "ANL": [WITH_ANL],
+    OURS: [WITH_FPAS, WITH_ANL],
     CONTROL: [PLAIN, PLAIN],
-    "Boosted FPAS + plain": [FPAS, PLAIN],
+    "Boosted FPAS + plain": [WITH_FPAS, PLAIN],
 } | SWEEP
 COMPARISONS = [
     *((name, BASELINE) for name in ("FPAS", "ANL", OURS, CONTROL)),
@@ -34,7 +34,7 @@ COMPARISONS = [
 def run(lab: Lab) -> Iterator[Block]:
     contest = Contest(lab, LINEUPS)
     yield from contest.tables(COMPARISONS)
-    quarter, five = slice(max(1, len(lab.sample) // 4)), papers_nine(lab.budget, steps=STEPS, queries=0)[1:6]
+    quarter, five = slice(max(1, len(lab.sample) // 4)), papers_iterated(lab.budget, STEPS)
     rows: list[Row] = [
         {"model": name} | {str(one): Share.where(lab.right(model, lab.attacked(one, model, quarter))) for one in five}
         for name, model in contest.models.items()

@@ -7,8 +7,9 @@ import torch
 from sklearn.manifold import TSNE
 
 from steadygaze.runtime import Floats
-from steadygaze_training.attacks.base import Attack, in_batches
+from steadygaze_training.attacks.base import Attack
 from steadygaze_training.attention import attention_attenuation, attention_shift
+from steadygaze_training.batches import in_batches
 from steadygaze_training.evaluation.served import Flags
 from steadygaze_training.report.blocks import Block, Chart, Row, Share, Table
 from steadygaze_training.report.pictures import drawn, figure

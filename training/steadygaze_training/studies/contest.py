@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from steadygaze_training.attacks.base import in_batches
 from steadygaze_training.attacks.gradient import PGD
+from steadygaze_training.batches import in_batches
 from steadygaze_training.networks.base import Network
 from steadygaze_training.networks.ensemble import Ensemble
 from steadygaze_training.report.blocks import Block, Row, Share, Table

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadygaze_training.attacks.base import Attack, Budget, Classifier, craft, in_batches
-from steadygaze_training.attacks.catalogue import LOUD, papers_nine
+from steadygaze_training.attacks.base import LOUD, Attack, Budget, Model, craft
+from steadygaze_training.attacks.catalogue import papers_nine
 from steadygaze_training.attacks.patches import Patches
+from steadygaze_training.batches import in_batches
 from steadygaze_training.evaluation.sample import Sample
 from steadygaze_training.evaluation.served import Flags, Served
 from steadygaze_training.evaluation.surrogates import Surrogate
@@ -38,7 +39,7 @@ class Lab:
         self.left_out: list[str] = []
         self._patches, self._seed = patches, seed
 
-    def attacked(self, attack: Attack, model: Classifier, part: slice = slice(None)) -> Tensor:
+    def attacked(self, attack: Attack, model: Model, part: slice = slice(None)) -> Tensor:
         """Every model meets the same random starts, so that comparisons are paired."""
         torch.manual_seed(self._seed)
         return craft(attack, model, self.images[part], self.labels[part])
@@ -48,7 +49,7 @@ class Lab:
         edges = sorted({len(self.images) * place // count for place in range(count + 1)})
         return [slice(start, stop) for start, stop in pairwise(edges)]
 
-    def right(self, model: Classifier, images: Tensor) -> Flags:
+    def right(self, model: Model, images: Tensor) -> Flags:
         return np.asarray((in_batches(model, images).argmax(1) == self.labels[: len(images)]).cpu())
 
     @cached_property

@@ -8,15 +8,14 @@ import torch
 from sklearn.metrics import auc
 
 from steadygaze.runtime import Floats
-from steadygaze_training.attacks.base import Attack, in_batches
-from steadygaze_training.attacks.catalogue import LOUD
+from steadygaze_training.attacks.base import LOUD, Attack
 from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.gradient import FGSM, PGD
-from steadygaze_training.defence import to_pixels
-from steadygaze_training.evaluation.sections import roc
+from steadygaze_training.batches import in_batches, to_pixels
 from steadygaze_training.masks import learn_masks
 from steadygaze_training.names import FILLINGS
 from steadygaze_training.report.blocks import Block, Row, Share, Table
+from steadygaze_training.report.roc import roc
 from steadygaze_training.studies.lab import STEPS, Lab
 
 TITLE = "The learned mask as a detector"

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from steadygaze_training.attention import attention_overlap, attention_shift, normalise
-from steadygaze_training.defence import to_pixels
+from steadygaze_training.batches import to_pixels
 from steadygaze_training.networks.base import Network
 from steadygaze_training.report.blocks import Block, Card, Gallery, Row, Share, Table
 from steadygaze_training.report.pictures import mapped, thumbnail
 from steadygaze_training.studies.lab import Lab
 from steadygaze_training.studies.measures import mean, true_class_maps, weakening
-from steadygaze_training.studies.networks import ANL, FPAS, PLAIN
+from steadygaze_training.studies.networks import PLAIN, WITH_ANL, WITH_FPAS
 
 TITLE = "What the modules do to attention"
 OVERLAPS = (0.6, 0.7, 0.8)
@@ -40,7 +40,7 @@ def run(lab: Lab) -> Iterator[Block]:
         clean = true_class_maps(network, lab.images, lab.labels).repeat(attacks, 1, 1)
         return Maps(clean, true_class_maps(network, attacked, lab.labels.repeat(attacks)))
 
-    lineups = {"plain adversarial training": (PLAIN,), "FPAS": (FPAS,), "ANL": (FPAS, ANL)}
+    lineups = {"plain adversarial training": (PLAIN,), "FPAS": (WITH_FPAS,), "ANL": (WITH_FPAS, WITH_ANL)}
     found = {name: one.members[-1] for name, roles in lineups.items() if (one := lab.networks.lineup(*roles))}
     lab.left_out += [f"The network with {name}, which is not at hand." for name in lineups.keys() - found.keys()]
     maps = {name: maps_of(network) for name, network in ({"undefended": lab.networks.undefended} | found).items()}

@@ -6,15 +6,15 @@ from typing import Protocol
 
 from steadygaze.bundle import Bundle
 from steadygaze.errors import ParameterError
+from steadygaze_training.batches import accelerated
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence import accelerated
 from steadygaze_training.networks.base import Network
 from steadygaze_training.networks.ensemble import Ensemble
 from steadygaze_training.train.recipe import Role
 from steadygaze_training.train.stages import train_lineup, train_undefended
 from steadygaze_training.train.trainer import Setting
 
-PLAIN, FPAS, ANL = (Role(module=module) for module in ("plain", "fpas", "anl"))
+PLAIN, WITH_FPAS, WITH_ANL = (Role(module=module) for module in ("plain", "fpas", "anl"))
 
 
 class Networks(Protocol):
@@ -34,12 +34,12 @@ class Stored:
         manifest = bundle.manifest
         if any((one.description.labels, one.description.input) != (manifest.labels, manifest.input) for one in plain):
             raise ParameterError("a --plain network has other labels or another input size than the bundle")
-        sentinel, *members = (Checkpoint.load(bundle.path / one.file) for one in (manifest.sentinel, *manifest.members))
+        sentinel, *members = Checkpoint.all_in(bundle)
         self.undefended = accelerated(sentinel.network)
         self._by_role: dict[Role, list[Network]] = {}
         for checkpoint in (*members, *plain):
             shape = checkpoint.description.architecture
-            role = FPAS if getattr(shape, "fpas", False) else ANL if getattr(shape, "anl", False) else PLAIN
+            role = WITH_FPAS if getattr(shape, "fpas", False) else WITH_ANL if getattr(shape, "anl", False) else PLAIN
             self._by_role.setdefault(role, []).append(accelerated(checkpoint.network))
         shapes = ", ".join(str(one.description.architecture) for one in (sentinel, *members, *plain))
         self.description = f"Stored, with equal votes: {shapes}"

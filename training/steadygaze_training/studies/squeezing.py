@@ -7,18 +7,17 @@ import torch
 from sklearn.metrics import auc
 from torch import Tensor, nn
 
-from steadygaze_training.attacks.base import Attack, Budget, Classifier, in_batches
-from steadygaze_training.attacks.catalogue import LOUD
+from steadygaze_training.attacks.base import LOUD, Attack, Budget, Model
 from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.gradient import FGSM, PGD
+from steadygaze_training.batches import LARGEST_SMALL_SIZE, in_batches
 from steadygaze_training.evaluation.cost import arithmetic, milliseconds
-from steadygaze_training.evaluation.sections import roc
-from steadygaze_training.fitting import LARGEST_SMALL_SIZE
 from steadygaze_training.networks.pretrained import create_model
 from steadygaze_training.report.blocks import Block, Row, Share, Table
+from steadygaze_training.report.roc import roc
 from steadygaze_training.squeezers import VIEWS, add_noise, non_local_means, squeeze_bits
 from steadygaze_training.studies.lab import STEPS, Lab
-from steadygaze_training.studies.networks import ANL, FPAS, Stored
+from steadygaze_training.studies.networks import WITH_ANL, WITH_FPAS, Stored
 
 TITLE = "Smoothing, noise and squeezing"
 Preprocessor = Callable[[Tensor], Tensor]
@@ -45,7 +44,7 @@ def run(lab: Lab) -> Iterator[Block]:
     attacks: dict[str, Attack] = {"FGSM": FGSM(budget), "PGD": PGD(budget, STEPS), "DeepFool": DeepFool()}
     sets = {"clean": lab.images} | {name: lab.attacked(attack, network) for name, attack in attacks.items()}
     defences = {name: _behind(preprocessor, network) for name, preprocessor in PREPROCESSORS.items()}
-    if robust := lab.networks.lineup(FPAS, ANL):
+    if robust := lab.networks.lineup(WITH_FPAS, WITH_ANL):
         defences["Combined, on the adversarially trained members"] = _behind(PREPROCESSORS[COMBINED], robust)
 
     accuracy: list[Row] = []
@@ -80,11 +79,11 @@ def run(lab: Lab) -> Iterator[Block]:
     yield Table("cost", "Parameters, MACs and FLOPs", "Of convolutions and linear layers, without the biases.", costs)
 
 
-def _behind(preprocessor: Preprocessor, model: Classifier) -> Classifier:
+def _behind(preprocessor: Preprocessor, model: Model) -> Model:
     return lambda images: model(preprocessor(images))
 
 
-def _averaged(model: Classifier, draws: int) -> Classifier:
+def _averaged(model: Model, draws: int) -> Model:
     return lambda images: torch.stack([model(images) for _ in range(draws)]).mean(0)
 
 

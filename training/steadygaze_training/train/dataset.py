@@ -15,7 +15,7 @@ from steadygaze.errors import DataError
 from steadygaze.folders import class_folders, images_below, read_images
 from steadygaze.images import fingerprint
 from steadygaze.manifest import InputRule, Record
-from steadygaze_training.defence import to_images
+from steadygaze_training.batches import to_images
 
 FEWEST_HELD_OUT, MOST_HELD_OUT = 90, 3000
 FEWEST_VALIDATION, MOST_VALIDATION = 10, 500

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from steadygaze.manifest import View
-from steadygaze_training.attacks.base import Attack, Budget, Classifier
+from steadygaze_training.attacks.base import Attack, Budget, Model
 from steadygaze_training.attacks.ddn import DDN
 from steadygaze_training.networks.anl import ANL
 from steadygaze_training.networks.base import Network
@@ -44,7 +44,7 @@ class CleanLoss(Objective):
         return self.classification_loss(logits, labels), logits.argmax(1) != labels
 
 
-class Pair(NamedTuple):
+class Paired(NamedTuple):
     labels: Tensor
     attacked: Tensor
     features: Tensor
@@ -61,7 +61,7 @@ class PairLoss(Objective):
     eight has Gaussian noise, and one in eight is squeezed.
     """
 
-    teacher: Classifier | None = None
+    teacher: Model | None = None
 
     def __init__(self, network: Network, *, label_smoothing: float, view: View, noise: float, beta: float) -> None:
         super().__init__(network, label_smoothing=label_smoothing)
@@ -73,7 +73,7 @@ class PairLoss(Objective):
     def shown(self, images: Tensor, attacked: Tensor) -> Tensor:
         return torch.cat([images, attacked])
 
-    def pair_loss(self, pair: Pair) -> Tensor:
+    def pair_loss(self, pair: Paired) -> Tensor:
         clean, adversarial = (self.classification_loss(one, pair.labels) for one in (pair.clean, pair.adversarial))
         return (clean + adversarial) / 2
 
@@ -85,7 +85,7 @@ class PairLoss(Objective):
             trunk = network.trunk(both)
             features = network.neck(trunk)
             clean, adversarial = network.logits(features).float().chunk(2)
-            loss = self.pair_loss(Pair(labels, attacked, features, clean, adversarial))
+            loss = self.pair_loss(Paired(labels, attacked, features, clean, adversarial))
             if isinstance(network.neck, ANL):
                 before, after = network.neck.attention(trunk.flatten(2).transpose(1, 2)).float().chunk(2)
                 loss = loss + self._beta * ((before - after).square().sum((1, 2)) + 1e-8).sqrt()

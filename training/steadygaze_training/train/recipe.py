@@ -13,7 +13,7 @@ from steadygaze_training.names import BUILT_IN
 from steadygaze_training.networks.pretrained import Pretrained
 from steadygaze_training.networks.wide_resnet import WideResNet
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 Method = Literal["pairs", "gridmask", "alp", "trades", "aad", "adaad", "adaad_iad"]
 
 
@@ -25,11 +25,11 @@ class DataRule(Record, frozen=True):
 
 class Augmentation(Record, frozen=True):
     flip: bool = True
-    shift: Share = 0.125
+    shift: Proportion = 0.125
     zoom: Annotated[float, Field(ge=1)] = 1
-    cutout: Share = 0
-    lighting: Share = 0
-    noise: Share = 0.04
+    cutout: Proportion = 0
+    lighting: Proportion = 0
+    noise: Proportion = 0.04
 
 
 class Schedule(Record, frozen=True):
@@ -37,9 +37,9 @@ class Schedule(Record, frozen=True):
     learning_rate: PositiveFloat
     batch_size: Annotated[int, Field(ge=2)] = 128
     weight_decay: NonNegativeFloat = 5e-4
-    label_smoothing: Share = 0.1
+    label_smoothing: Proportion = 0.1
     decay_every: PositiveInt | None = None
-    averaging: Share = 0.06
+    averaging: Proportion = 0.06
 
 
 class Adversary(Record, frozen=True):
@@ -49,7 +49,7 @@ class Adversary(Record, frozen=True):
     validation_norm: PositiveFloat = 0.5
 
 
-class Sentinel(Schedule, frozen=True):
+class NetworkPlan(Schedule, frozen=True):
     network: AnyNetwork = Field(discriminator="kind")
 
     @model_validator(mode="after")
@@ -75,11 +75,11 @@ class Role(Record, frozen=True):
         return self.method in ("adaad", "adaad_iad")
 
 
-class Members(Sentinel, frozen=True):
+class Members(NetworkPlan, frozen=True):
     network: WideResNet | Pretrained = Field(discriminator="kind")
     lineup: list[Role] = Field([Role(module="fpas"), Role(module="anl")], min_length=1)
     attention_loss: NonNegativeFloat = 0.01
-    shrinkage: Share = 0.1
+    shrinkage: Proportion = 0.1
     pretraining: Schedule | None = None
     teacher: str | None = None
 
@@ -99,7 +99,7 @@ class Recipe(Record, frozen=True):
     data: DataRule = DataRule()
     augmentation: Augmentation = Augmentation()
     adversary: Adversary = Adversary()
-    sentinel: Sentinel
+    sentinel: NetworkPlan
     members: Members
 
     @classmethod

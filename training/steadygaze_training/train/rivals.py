@@ -7,10 +7,11 @@ from torch import Tensor
 
 from steadygaze.bundle import Bundle
 from steadygaze.errors import ParameterError
-from steadygaze_training.attacks.base import Attack, Budget, Classifier, per_image
+from steadygaze_training.attacks.base import Attack, Budget, Model
 from steadygaze_training.attention import attention_shift, normalise
-from steadygaze_training.defence import Defence, accelerated
-from steadygaze_training.train.objectives import Pair, PairLoss
+from steadygaze_training.batches import accelerated, per_image
+from steadygaze_training.defence import Defence
+from steadygaze_training.train.objectives import Paired, PairLoss
 from steadygaze_training.train.recipe import Adversary, Method
 
 
@@ -25,12 +26,12 @@ class Diverging:
 
     budget: Budget
     steps: int
-    teacher: Classifier | None = field(default=None, repr=False)
+    teacher: Model | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return f"{self.steps} steps up the KL divergence, {self.budget}"
 
-    def __call__(self, model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         clean = None if self.teacher else model(images).detach()
         moved = self.budget.project(images, images + 0.001 * torch.randn_like(images))
         for _ in range(self.steps):
@@ -64,7 +65,7 @@ class GridMask(PairLoss):
 class ALP(PairLoss):
     """Adversarial logit pairing (Kannan et al.)."""
 
-    def pair_loss(self, pair: Pair) -> Tensor:
+    def pair_loss(self, pair: Paired) -> Tensor:
         return super().pair_loss(pair) + 0.5 * (pair.clean - pair.adversarial).square().mean(1)
 
 
@@ -74,7 +75,7 @@ class TRADES(PairLoss):
     def attack(self, adversary: Adversary) -> Attack:
         return Diverging(Budget("l2", adversary.start), adversary.steps)
 
-    def pair_loss(self, pair: Pair) -> Tensor:
+    def pair_loss(self, pair: Paired) -> Tensor:
         return self.classification_loss(pair.clean, pair.labels) + 6 * divergence(pair.clean, pair.adversarial)
 
 
@@ -84,7 +85,7 @@ class AAD(PairLoss):
     Those are the quarter of the batch whose attention shifted most.
     """
 
-    def pair_loss(self, pair: Pair) -> Tensor:
+    def pair_loss(self, pair: Paired) -> Tensor:
         maps = self.network.class_map(pair.features, pair.labels.repeat(2)).float().relu()
         before, after = normalise(maps).chunk(2)
         shift = attention_shift(before, after).detach()
@@ -98,18 +99,18 @@ class AdaAD(PairLoss):
     def attack(self, adversary: Adversary) -> Attack:
         return Diverging(Budget("l2", adversary.start), adversary.steps, self.teacher)
 
-    def taught(self, pair: Pair) -> Tensor:
+    def taught(self, pair: Paired) -> Tensor:
         assert self.teacher
         return self.teacher(pair.attacked).float()
 
-    def pair_loss(self, pair: Pair) -> Tensor:
+    def pair_loss(self, pair: Paired) -> Tensor:
         return divergence(self.taught(pair), pair.adversarial)
 
 
 class AdaADWithIAD(AdaAD):
     """With introspection (Zhu et al.): where the teacher doubts the true class, follow one's own clean answer."""
 
-    def pair_loss(self, pair: Pair) -> Tensor:
+    def pair_loss(self, pair: Paired) -> Tensor:
         taught = self.taught(pair)
         trust = taught.softmax(1).gather(1, pair.labels[:, None])[:, 0] ** 0.1
         return trust * divergence(taught, pair.adversarial) + (1 - trust) * divergence(pair.clean, pair.adversarial)
@@ -126,7 +127,7 @@ METHODS: dict[Method, type[PairLoss]] = {
 }
 
 
-def load_teacher(source: str, labels: list[str], size: int) -> Classifier:
+def load_teacher(source: str, labels: list[str], size: int) -> Model:
     bundle = Bundle.open(source)
     if (sorted(bundle.manifest.labels), bundle.manifest.input.size) != (labels, size):
         raise ParameterError(f"the teacher {source} has other classes or another input size than this run")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from steadygaze_training.attacks.base import batch_size
+from steadygaze_training.batches import batch_size
 from steadygaze_training.checkpoint import AnyNetwork, Checkpoint, Description
 from steadygaze_training.networks.base import Network
 from steadygaze_training.networks.pretrained import Pretrained

@@ -7,7 +7,7 @@ from steadygaze.errors import BundleError
 from steadygaze.manifest import InputRule
 from steadygaze_training.names import Family
 from steadygaze_training.networks.convnet import ConvNet, Layer
-from steadygaze_training.train.recipe import Augmentation, DataRule, Recipe, Sentinel
+from steadygaze_training.train.recipe import Augmentation, DataRule, NetworkPlan, Recipe
 from steadygaze_training.train.stages import train_undefended
 from steadygaze_training.train.start import start
 from steadygaze_training.train.workspace import Workspace
@@ -28,7 +28,7 @@ def train_surrogate(family: Family, data: Path, out: Path, *, size: int, epochs:
         "input": InputRule(size=size),
         "data": DataRule(),
         "augmentation": Augmentation(shift=0.06),
-        "sentinel": Sentinel(network=network, epochs=epochs, learning_rate=0.05, batch_size=64),
+        "sentinel": NetworkPlan(network=network, epochs=epochs, learning_rate=0.05, batch_size=64),
     }
     workspace = Workspace(out.resolve())
     with joined_world() as world:

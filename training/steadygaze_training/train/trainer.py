@@ -18,8 +18,9 @@ from tqdm import tqdm
 
 from steadygaze.errors import ParameterError
 from steadygaze.manifest import View
-from steadygaze_training.attacks.base import Attack, Budget, craft, in_batches
+from steadygaze_training.attacks.base import Attack, Budget, craft
 from steadygaze_training.attacks.gradient import PGD
+from steadygaze_training.batches import in_batches
 from steadygaze_training.files import write_whole
 from steadygaze_training.networks.base import Network
 from steadygaze_training.squeezers import VIEWS, stretch
@@ -64,7 +65,7 @@ class Stage:
     view: View = "raw"
 
 
-class Classifier(nn.Module):
+class Viewed(nn.Module):
     """A network behind its view, in mixed precision."""
 
     def __init__(self, network: Network, view: View) -> None:
@@ -100,7 +101,7 @@ class Trainer:
         # The attack runs on a frozen twin that shares the weights, so it computes no gradients for them.
         twin = copy.deepcopy(self.average)
         twin.load_state_dict(self._network.state_dict(), assign=True)
-        self._target: Any = Classifier(twin, stage.view)
+        self._target: Any = Viewed(twin, stage.view)
         self._objective: Any = world.parallel(objective)
         if world.device.type == "cuda":
             torch.backends.cudnn.benchmark = True
@@ -187,7 +188,7 @@ class Trainer:
         return loss.detach()
 
     def _validate(self, curves: SummaryWriter, epoch: int, loss: float) -> None:
-        setting, classifier = self._setting, Classifier(self.average, self._stage.view)
+        setting, classifier = self._setting, Viewed(self.average, self._stage.view)
         rows = setting.rows.validation[: None if setting.world.device.type == "cuda" else CPU_VALIDATION_IMAGES]
         images, labels = setting.rows.images(rows), setting.rows.classes[rows]
         attack = PGD(Budget("l2", setting.recipe.adversary.validation_norm), steps=5)

@@ -1,0 +1,51 @@
+"""Images as tensors: their layout, their device, and how many go through a network at once."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from steadygaze.images import Pixels
+
+PIXELS_PER_BATCH = 50 * 32 * 32
+LARGEST_SMALL_SIZE = 64
+"""Larger images are slow to attack, and fall to fainter changes."""
+
+Classes = NDArray[np.int64]
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def to_images(pixels: Pixels | Tensor) -> Tensor:
+    """(N, H, W, 3) in 8 bits to (N, 3, H, W) in [0, 1]."""
+    tensor = pixels if isinstance(pixels, Tensor) else torch.tensor(pixels)
+    return tensor.permute(0, 3, 1, 2).float() / 255
+
+
+def to_pixels(images: Tensor) -> Pixels:
+    return (images * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+def accelerated(module: Module) -> Module:
+    """Move to the GPU if there is one, in the memory layout that convolutions run fastest in."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+
+def per_image(values: Tensor) -> Tensor:
+    return values.view(-1, 1, 1, 1)
+
+
+def batch_size(images: Tensor) -> int:
+    """As many images as stay in a processor's cache, or keep a GPU busy."""
+    return max(4, 3 * PIXELS_PER_BATCH // math.prod(images.shape[1:])) * (10 if images.is_cuda else 1)
+
+
+def in_batches(function: Callable[[Tensor], Tensor], images: Tensor, title: str | None = None) -> Tensor:
+    """Apply `function` to any number of images. With a `title`, show the progress."""
+    batches = tqdm(images.split(batch_size(images)), title, unit="batch", leave=False, disable=None if title else True)
+    return torch.cat([function(batch) for batch in batches])
