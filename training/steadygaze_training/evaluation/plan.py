@@ -122,7 +122,6 @@ class Plan:
         ]
         # These search in L2, and cutting their result down to another norm is no attack.
         if budget.norm == "l2":
-            # Cross-entropy can lead PGD astray, as on a network trained with label smoothing; DeepFool is not led.
             attacks.append(DeepFool(budget, steps))
             attacks += [CarliniWagner(budget, 3 * steps), MinimalDDN(budget, 5 * steps)] if effort.full else []
         yield from map(self._white_box, attacks)
