@@ -113,6 +113,10 @@ def test_a_surrogates_classes_are_matched_by_name(command):
     assert load_surrogates([], LABELS) == []
 
 
+def test_the_shipped_surrogates_are_found_for_the_shipped_classes(shipped):
+    assert [one.name for one in load_surrogates([], shipped.manifest.labels)] == ["cifar10-alexnet", "cifar10-vgg"]
+
+
 def test_other_classes_are_refused_with_the_names_that_differ(stripes_folder, tmp_path):
     data = shutil.copytree(stripes_folder, tmp_path / "data" / "test")
     (data / "upright").rename(data / "Upright")

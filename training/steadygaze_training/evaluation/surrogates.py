@@ -16,7 +16,7 @@ from steadygaze_training.labels import folder_aliases
 from steadygaze_training.sources import open_network
 from steadygaze_training.squeezers import stretch
 
-SHIPPED_SURROGATES = Path(str(files("steadygaze_models") / "surrogates"))
+SHIPPED_SURROGATES = Path(str(files(__package__) / "shipped_surrogates"))
 
 
 @dataclass(frozen=True)
