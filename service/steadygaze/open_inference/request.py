@@ -93,9 +93,9 @@ class Reader:
         self._check(tensor)
         try:
             return (
-                _files(tensor, data, body)
+                _files(tensor, data, body, size - length)
                 if tensor.name == "image"
-                else _pixels(tensor, data, body, self.settings.max_pixels)
+                else _pixels(tensor, data, body, size - length, self.settings.max_pixels)
             )
         except (ValueError, TypeError, OverflowError, struct.error) as error:
             form = "files, in base64 if in JSON" if tensor.name == "image" else "whole numbers from 0 to 255"
@@ -113,13 +113,13 @@ class Reader:
             check_size(given[2], given[1], self.settings.max_pixels)
 
 
-def _files(tensor: Input, data: list[Any] | None, body: BinaryIO) -> list[BinaryIO]:
+def _files(tensor: Input, data: list[Any] | None, body: BinaryIO, rest: int) -> list[BinaryIO]:
     if data is not None:
         texts = [one for row in data for one in (row if isinstance(row, list) else [row])]
         if len(texts) != tensor.shape[0]:
             raise ValueError
         return [BytesIO(b64decode("".join(str.split(text)), validate=True)) for text in texts]
-    rest, files = tensor.parameters.binary_data_size or 0 if tensor.parameters else 0, list[BinaryIO]()
+    files: list[BinaryIO] = []
     for _ in range(tensor.shape[0]):
         (length,) = struct.unpack("<I", body.read(4))
         if (rest := rest - 4 - length) < 0:
@@ -130,9 +130,9 @@ def _files(tensor: Input, data: list[Any] | None, body: BinaryIO) -> list[Binary
     return files
 
 
-def _pixels(tensor: Input, data: list[Any] | None, body: BinaryIO, most: int) -> list[BinaryIO]:
+def _pixels(tensor: Input, data: list[Any] | None, body: BinaryIO, rest: int, most: int) -> list[BinaryIO]:
     if data is None:
-        if not tensor.parameters or tensor.parameters.binary_data_size != math.prod(tensor.shape):
+        if rest != math.prod(tensor.shape):
             raise ValueError
         each = tensor.shape[1:]
         return [

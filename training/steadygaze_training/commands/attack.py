@@ -36,7 +36,7 @@ def _attack(name: str, arguments: Namespace, served: Served) -> Attack:
         raise ParameterError(f"{name} works in l2; leave --norm out")
     if name in FIXED_LENGTH and arguments.steps:
         raise ParameterError(f"{name} has a fixed number of steps; leave --steps out")
-    budget = budget_from(arguments, UNBOUNDED if name in MINIMAL else LOUD)
+    budget = budget_from(arguments, UNBOUNDED if name in MINIMAL else LOUD, needs_norm=False)
     steps = {"steps": arguments.steps} if arguments.steps else {}
     return (
         Evader(budget, served.logits_and_alarm, **steps)

@@ -8,9 +8,9 @@ from steadygaze_training.attacks.base import LOUD, Budget
 USUAL_RADII = {"linf": LOUD.radius, "l2": 0.5}
 
 
-def budget_from(arguments: Namespace, usual: Budget) -> Budget:
+def budget_from(arguments: Namespace, usual: Budget, *, needs_norm: bool = True) -> Budget:
     # A number that was meant in another norm would give a far weaker attack, and so a flattering result.
-    if arguments.budget and not arguments.norm and arguments.command != "attack":
+    if needs_norm and arguments.budget and not arguments.norm:
         raise ParameterError("--budget needs --norm: linf for one such as 8/255, or l2 for one such as 0.5")
     norm = arguments.norm or usual.norm
     radius = arguments.budget or (usual.radius if norm == usual.norm else USUAL_RADII[norm])

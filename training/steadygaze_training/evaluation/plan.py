@@ -94,11 +94,12 @@ class Plan:
             yield replace(clean, aim=name, prepare=change, comparable=False)
 
     def _transfer(self) -> Iterator[Trial]:
+        nine = papers_nine(LOUD, steps=self._effort.steps, queries=self._effort.queries)
+        attacks = dict.fromkeys([*nine, MIFGSM(self._effort.budget, self._effort.steps)])
         for surrogate in self._surrogates:
-            nine = papers_nine(LOUD, steps=self._effort.steps, queries=self._effort.queries)
-            for attack in dict.fromkeys([*nine, MIFGSM(self._effort.budget, self._effort.steps)]):
-                trial = self._trial(surrogate.name, surrogate, attack, cost=0.25)
-                yield replace(trial, made_from=surrogate.checkpoint.digest)
+            digest = surrogate.checkpoint.digest
+            for attack in attacks:
+                yield replace(self._trial(surrogate.name, surrogate, attack, cost=0.25), made_from=digest)
 
     def _unaware(self) -> Iterator[Trial]:
         small, steps = self._size <= LARGEST_SMALL_SIZE, self._effort.steps
