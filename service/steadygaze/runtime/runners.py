@@ -36,6 +36,8 @@ SMALLEST_CPU_BATCH = 2
 WIDEST = 4
 QUIET_SECONDS = 0.5
 NO_EVIDENCE = -1e30
+SLOWING_OPTIMISERS = ["QDQPropagationTransformer"]
+"""This one moves a stem's max pooling to an 8-bit kernel that is much slower, and gives the same result."""
 
 Floats = NDArray[np.float32]
 _DEVICE_LOCK = threading.RLock()
@@ -93,7 +95,9 @@ def _session(graph: bytes, device: Device, *, batch: int | None = None, threads:
     if batch:
         options.add_free_dimension_override_by_name(BATCH_AXIS, batch)
     # Fallback would quietly move a failed GPU session to the CPU, at creation or in a later run.
-    session = ort.InferenceSession(graph, options, [PROVIDERS[device]], enable_fallback=False)
+    session = ort.InferenceSession(
+        graph, options, [PROVIDERS[device]], enable_fallback=False, disabled_optimizers=SLOWING_OPTIMISERS
+    )
     if session.get_providers()[0] != PROVIDERS[device][0]:
         raise DeviceError("ONNX Runtime could not load CUDA 13 and cuDNN 9; install the cuda extra")
     return session
