@@ -112,6 +112,8 @@ CHANGES: dict[str, tuple[Change, float]] = {
     "JPEG or WebP": (recompressed, 0.3),
 }
 """In the order in which they are applied, each with the share of training images that get it."""
+LOOKALIKES: dict[Change, float] = {noisy: 0.35, sharpened: 0.35, palettised: 0.15, relit: 0.15}
+"""The changes that add fine detail as an attack does, each with its share."""
 
 
 def altered(image: Image.Image, random: Generator) -> Image.Image:

@@ -1,4 +1,4 @@
-"""Training pairs for the residual network: a harmless piece of an image, and the same piece with a perturbation."""
+"""Training examples for the residual network: pairs with and without a perturbation, and harmless lookalikes."""
 
 from collections.abc import Sequence
 
@@ -8,16 +8,27 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from steadygaze.imaging.decode import Pixels
-from steadygaze_training.data.harmless import altered, collage, from_levels, noisy, recompressed
+from steadygaze_training.data.harmless import LOOKALIKES, altered, collage, from_levels, noisy, recompressed
 from steadygaze_training.residual.bank import SIDE as BANK_SIDE
 from steadygaze_training.residual.bank import Entry
 from steadygaze_training.residual.scenes import Scenes
 
 SIDE = 64
-LEAST_VISIBLE = 0.4
+LEAST_VISIBLE = 0.6
 STRONGEST = 10
 SURVIVES_JPEG = 1.8
 """The RMS, in levels, below which JPEG erases a perturbation. What is left could not be told from a clean image."""
+
+
+def make_lookalike(scenes: Scenes, random: Generator) -> Pixels:
+    """A harmless piece with one of the changes that are most often taken for an attack."""
+    piece = scenes.piece(SIDE if random.random() < 0.5 else int(SIDE * random.uniform(1.05, 2)), random)
+    if random.random() < 0.3:
+        piece = recompressed(piece, random)
+    piece = list(LOOKALIKES)[random.choice(len(LOOKALIKES), p=list(LOOKALIKES.values()))](piece, random)
+    if random.random() < 0.25:
+        piece = recompressed(piece, random)
+    return np.asarray(piece.resize((SIDE, SIDE), Image.Resampling.BICUBIC))
 
 
 def _background(scenes: Scenes, random: Generator) -> Image.Image:

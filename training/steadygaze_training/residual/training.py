@@ -17,10 +17,14 @@ from steadygaze_training.batches import to_images
 from steadygaze_training.defence.residual import ResidualNetwork
 from steadygaze_training.devices import accelerated, fast_precision, torch_device
 from steadygaze_training.residual.bank import Entry
-from steadygaze_training.residual.examples import make_pair
+from steadygaze_training.residual.examples import make_lookalike, make_pair
 from steadygaze_training.residual.scenes import Scenes
 
-PAIRS = 24
+PAIRS, LOOKALIKES = 18, 12
+HARMLESS_WEIGHT = 2.0
+"""The flag works at low false-alarm rates, so a false alarm costs more than a miss."""
+HARD_FAMILIES = ("transfer", "grey")
+"""These are drawn twice as often."""
 LEARNING_RATE = 4e-3
 WARM_UP = 0.03
 SAVE_EVERY = 500
@@ -51,14 +55,17 @@ def train_residual(scenes: Scenes, bank: Sequence[Entry], state: Path, *, steps:
         for optimiser, its_state in zip(optimisers, stored["optimisers"], strict=True):
             optimiser.load_state_dict(its_state)
         done = stored["done"]
-    truth = torch.tensor([0.0, 1.0], device=device).repeat(PAIRS)
+    truth = torch.tensor([0.0, 1.0] * PAIRS + [0.0] * LOOKALIKES, device=device)
+    weights = torch.where(truth > 0, 1, HARMLESS_WEIGHT)
+    bank = [*bank, *(entry for entry in bank if entry.family in HARD_FAMILIES)]
     for step in trange(done, steps, desc="training", initial=done, total=steps, disable=None):
         random = np.random.default_rng([seed, step])
-        pixels = np.concatenate([make_pair(scenes, bank, random) for _ in range(PAIRS)])
+        pairs = [piece for _ in range(PAIRS) for piece in make_pair(scenes, bank, random)]
+        pixels = np.stack([*pairs, *(make_lookalike(scenes, random) for _ in range(LOOKALIKES))])
         residual = network.residual(to_images(pixels).to(device))
         with fast_precision(device):
             logits = network.layers(residual)
-        loss = binary_cross_entropy_with_logits(logits.float().mean((1, 2, 3)), truth)
+        loss = binary_cross_entropy_with_logits(logits.float().mean((1, 2, 3)), truth, weights)
         share = min((step + 1) / (WARM_UP * steps), (1 + math.cos(math.pi * step / steps)) / 2)
         network.zero_grad()
         loss.backward()
