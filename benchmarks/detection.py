@@ -1,8 +1,6 @@
 """The shipped model's accuracy and flag, through HTTP, on images that played no part in making the bundle."""
 
 import argparse
-import shutil
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,12 +14,8 @@ from PIL import Image
 
 from benchmarks.servers import machine, print_header, print_row, running, steadygaze
 from steadygaze.bundles.bundle import Bundle
-from steadygaze.bundles.calibration import clean_scores
-from steadygaze.bundles.writing import seal
 from steadygaze.imaging.decode import Pixels
 from steadygaze.imaging.folders import ImageSet, find_images, find_labelled_images
-from steadygaze.manifest import CALIBRATION_FILE
-from steadygaze.runtime.runners import CpuRunner
 from steadygaze_training.attacks.base import LOUD, Attack, Budget, craft
 from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.gradient import FGSM, PGD
@@ -32,11 +26,6 @@ from steadygaze_training.defence.loading import load_defence
 from steadygaze_training.defence.model import Defence
 from steadygaze_training.defence.squeezers import stretch
 from steadygaze_training.evaluation.surrogates import SHIPPED_SURROGATES
-from steadygaze_training.export.bundle import ExportPlan, split_data
-from steadygaze_training.export.fitting import make_examples
-from steadygaze_training.export.graphs import range_images
-from steadygaze_training.export.quantising import quantised
-from steadygaze_training.export.tracing import trace
 from steadygaze_training.report.blocks import Share
 
 QUIET = Budget("linf", 2 / 255)
@@ -117,25 +106,25 @@ def true_shift(defence: Defence, clean: Pixels, attacked: Pixels, labels: np.nda
     return attention_shift(*maps).numpy()
 
 
-def attack_others(url: str, defence: Defence, pixels: Pixels, truth: np.ndarray) -> list[tuple[Attack, Pixels]]:
-    """Attack the sentinel and the surrogate. Returns the images that turned the sentinel from right to wrong."""
+def attacks_on_others(defence: Defence, pixels: Pixels, truth: np.ndarray) -> list[Pixels]:
     surrogate = Checkpoint.load(SHIPPED_SURROGATES / "cifar10-alexnet.safetensors").network
-    targets = {"sentinel": defence.sentinel_logits, "surrogate": surrogate}
-    clean, fooling, pooled = ask(url, encode(pixels)), [], []
+    targets, labels = {"sentinel": defence.sentinel_logits, "surrogate": surrogate}, torch.from_numpy(truth)
+    return [to_pixels(craft(attack, targets[target], to_images(pixels), labels)) for target, attack in ATTACKS]
+
+
+def send_unaware(url: str, defence: Defence, pixels: Pixels, truth: np.ndarray, made: list[Pixels]) -> None:
+    clean, pooled = ask(url, encode(pixels)), []
     print_header("Aimed at", "Attack", "Label right, %", "Fooled the sentinel", "Of those, flagged, %")
-    for target, attack in ATTACKS:
-        attacked = to_pixels(craft(attack, targets[target], to_images(pixels), torch.from_numpy(truth)))
+    for (target, attack), attacked in zip(ATTACKS, made, strict=True):
         replies = ask(url, encode(attacked))
         fooled = (clean.sentinel == truth) & (replies.sentinel != truth)
         print_row(target, attack, share(replies.label == truth), fooled.sum(), share(replies.flagged[fooled]))
-        fooling.append((attack, attacked[fooled]))
         shift = true_shift(defence, pixels[fooled], attacked[fooled], replies.label[fooled])
         pooled.append((replies.flagged[fooled], replies.shifted[fooled], shift))
     flagged, shifted, shift = map(np.concatenate, zip(*pooled, strict=True))
     agrees = (shifted == (shift > shift.mean()))[flagged]
     print(f"\nOf all {len(flagged)} that fooled the sentinel, {share(flagged)}% were flagged.")
     print(f"Of those, the kind agrees with the one from the true clean image on {share(agrees)}%.")
-    return fooling
 
 
 def attack_ensemble(url: str, bundle: Bundle, pixels: Pixels, truth: np.ndarray, steps: int) -> None:
@@ -157,52 +146,36 @@ def attack_ensemble(url: str, bundle: Bundle, pixels: Pixels, truth: np.ndarray,
     print(f"The CPU graph, clean, on the same images: {share(clean.label == truth)}% right.")
 
 
-def leave_families_out(bundle: Bundle, held_out: Path, fooling: list[tuple[Attack, Pixels]]) -> None:
-    """Fit the flag again without each family of attacks, calibrate it, and serve that bundle."""
-    manifest, defence = bundle.manifest, load_defence(bundle).to(memory_format=torch.channels_last)
-    images, sentinel = find_labelled_images(held_out, manifest.labels), Checkpoint.all_in(bundle)[0]
-    split = split_data(ExportPlan(sentinel, [], [], manifest.view, images, seed=manifest.provenance.seed))
-    examples = make_examples(defence, to_images(split.fit.pixels), torch.from_numpy(split.truth))
-    print_header("Family left out of the fit", "Fooled the sentinel", "Of those, flagged, %")
-    for family in (FGSM, PGD, DeepFool):
-        defence.detector.fit(examples.harmless, examples.attacked(without=family))
-        full = trace(defence, manifest.input.size)
-        graph = quantised(full, range_images(split.fit.pixels)).SerializeToString()
-        scores = bundle.calibration.scores | clean_scores({"cpu": CpuRunner(graph)}, split.calibration)
-        scores["cuda"] = {"native": scores["cuda"]["native"]}
-        with tempfile.TemporaryDirectory() as folder:
-            for name in manifest.files.keys() - {CALIBRATION_FILE}:
-                shutil.copy(bundle.path / name, folder)
-            Path(folder, manifest.graph("cpu").file).write_bytes(graph)
-            seal(Path(folder), manifest, bundle.calibration.model_copy(update={"scores": scores}))
-            attacked = np.concatenate([pixels for attack, pixels in fooling if isinstance(attack, family)])
-            with running(steadygaze(folder, "--device", "cpu")) as server:
-                print_row(family.__name__, len(attacked), share(ask(server.url, encode(attacked)).flagged))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--test", type=Path, required=True, help="CIFAR-10's test images, as CLASS/INDEX.png")
-    parser.add_argument("--held-out", type=Path, required=True, help="the --data that the bundle was exported with")
+    parser.add_argument("--bundle", default="cifar10")
+    parser.add_argument(
+        "--rivals", nargs="*", default=[], help="bundles of the same networks, to send the same attacks to"
+    )
+    parser.add_argument("--false-alarm-rate", default="0.01")
     parser.add_argument("--photos", type=Path, nargs="*", default=[], help="folders of ordinary photos")
     parser.add_argument("--attacked", type=int, default=1000, help="how many of the first test images to attack")
     parser.add_argument("--ensemble-steps", type=int, default=10)
     given = parser.parse_args()
     torch.manual_seed(0)
-    bundle = Bundle.open("cifar10")
+    bundle = Bundle.open(given.bundle)
     classes = find_labelled_images(given.test, bundle.manifest.labels)
     test = ImageSet.read(sorted(classes, key=lambda path: int(path.stem)), bundle.manifest.input)
     photos = [ImageSet.read(find_images([folder]), bundle.manifest.input) for folder in given.photos]
     used = {*bundle.calibration.fitted_on, *bundle.calibration.calibrated_on}
     assert all(used.isdisjoint(images.fingerprints) for images in (test, *photos)), "the bundle has seen some images"
     truth, first = np.array([classes[path] for path in test.paths]), slice(given.attacked)
-    print(f"{machine()}; bundle {bundle.version}")
-    with running(steadygaze("--device", "cpu")) as server:
-        harmless(server.url, test.pixels, truth, given.photos, given.attacked)
-        defence = load_defence(bundle).to(memory_format=torch.channels_last)
-        fooling = attack_others(server.url, defence, test.pixels[first], truth[first])
-        attack_ensemble(server.url, bundle, test.pixels[first], truth[first], given.ensemble_steps)
-    leave_families_out(bundle, given.held_out, fooling)
+    print(machine())
+    defence = load_defence(bundle).to(memory_format=torch.channels_last)
+    unaware = attacks_on_others(defence, test.pixels[first], truth[first])
+    for name in (given.bundle, *given.rivals):
+        print(f"\n## {name}, version {Bundle.open(name).version}")
+        with running(steadygaze(name, "--device", "cpu", "--false-alarm-rate", given.false_alarm_rate)) as server:
+            harmless(server.url, test.pixels, truth, given.photos, given.attacked)
+            send_unaware(server.url, defence, test.pixels[first], truth[first], unaware)
+            if name == given.bundle:
+                attack_ensemble(server.url, bundle, test.pixels[first], truth[first], given.ensemble_steps)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from steadygaze_training.attacks.shaped import ShapedPGD
 from steadygaze_training.batches import in_batches, to_images, to_pixels
 from steadygaze_training.data import harmless
 from steadygaze_training.devices import accelerated
-from steadygaze_training.importing.sources import open_network
+from steadygaze_training.importing.opening import open_network
 from steadygaze_training.networks.base import Network
 
 BARE, SURROGATE = "resnet50.a1_in1k", "resnet18.a1_in1k"

@@ -13,6 +13,7 @@ import httpx
 import numpy as np
 import onnx
 import torch
+from safetensors.numpy import load as load_weights
 
 from benchmarks.load import Bodies, as_forms, load
 from benchmarks.peers.work import ROUTE
@@ -20,10 +21,13 @@ from benchmarks.servers import image_files, machine, print_header, print_row, ru
 from steadygaze.bundles.bundle import Bundle
 from steadygaze.cpus import usable_cpus
 from steadygaze.imaging.decode import decode
+from steadygaze.manifest import FLAG_FILE
 from steadygaze.runtime.runners import CpuRunner
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.defence.loading import load_defence
-from steadygaze_training.export.tracing import trace
+from steadygaze_training.export.assembly import Assembly
+from steadygaze_training.export.detector import Detector
+from steadygaze_training.export.plan import ExportPlan
+from steadygaze_training.tracing.networks import exportable
 
 PROBES = {"steadygaze": "/readyz", "fastapi": "/docs", "mosec": "/", "litserve": "/health"}
 CONCURRENCY = 32
@@ -65,9 +69,19 @@ def entries(source: str, fp32: Path, undefended: Path | None, own: Path, device:
     return found
 
 
-def export_undefended(bundle: Bundle, path: Path) -> Path:
+def fp32_graph(bundle: Bundle) -> onnx.ModelProto:
+    """The whole defence, before export lowers its precision or factorises it."""
+    manifest, (sentinel, *members) = bundle.manifest, map(exportable, Checkpoint.all_in(bundle))
+    plan = ExportPlan(
+        sentinel, members, [one.vote for one in manifest.members], manifest.view, {}, stretch=manifest.stretch
+    )
+    graph = Assembly(plan, np.zeros((1, manifest.input.size, manifest.input.size, 3), np.uint8)).graph()
+    Detector(load_weights(bundle.read(FLAG_FILE)), 0, []).put_into(graph)
+    return graph
+
+
+def export_undefended(network: torch.nn.Module, size: int, path: Path) -> Path:
     """The network alone, as `torch.onnx.export` gives it."""
-    network, size = Checkpoint.all_in(bundle)[0].network, bundle.manifest.input.size
     example, shapes = (torch.zeros(2, 3, size, size),), ({0: "batch"},)
     torch.onnx.export(network, example, path, input_names=["images"], dynamic_shapes=shapes, verbose=False)
     return path
@@ -117,8 +131,9 @@ def main() -> None:
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
         fp32 = Path(folder, "fp32.onnx")
-        onnx.save(trace(load_defence(bundle, "cuda"), bundle.manifest.input.size), fp32)
-        undefended = None if bundle.manifest.members else export_undefended(bundle, Path(folder, "undefended.onnx"))
+        onnx.save(fp32_graph(bundle), fp32)
+        alone = Checkpoint.all_in(bundle)[0].network, bundle.manifest.input.size, Path(folder, "undefended.onnx")
+        undefended = None if bundle.manifest.members else export_undefended(*alone)
         print_header("Trial", "Configuration", "Requests a second", "Lone request, ms")
         trials = {}
         for entry in entries(

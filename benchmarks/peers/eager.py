@@ -13,7 +13,7 @@ from steadygaze.runtime.runners import Reading
 from steadygaze_training.batches import to_images
 from steadygaze_training.defence.attention import attention_attenuation, attention_shift
 from steadygaze_training.defence.loading import load_defence
-from steadygaze_training.defence.signals import three_view_signals
+from steadygaze_training.defence.signals import fused_signals
 from steadygaze_training.defence.squeezers import stretch
 from steadygaze_training.networks.base import Network
 
@@ -50,25 +50,26 @@ class Eager:
         defence = load_defence(bundle, "cuda").to(memory_format=torch.channels_last)
         self._detector, self._sentinel = defence.detector, Explainer([defence.sentinel], [1.0])
         self._answer = Explainer(defence.ensemble.members, defence.ensemble.shares)
-        self._smooth, self._smooth_less = (SpatialSmoothing(window, channels_first=True) for window in (3, 2))
-        self._squeeze = FeatureSqueezing((0, 1), bit_depth=5)
+        self._residual = defence.residual
+        self._smooth, self._squeeze = SpatialSmoothing(3, channels_first=True), FeatureSqueezing((0, 1), bit_depth=5)
 
     def __call__(self, pixels: Pixels) -> Reading:
         """One image."""
-        raw = stretch(to_images(pixels))
-        smoothed, squeezed = self._smooth(raw.numpy())[0], self._squeeze(self._smooth_less(raw.numpy())[0])[0]
-        views = torch.from_numpy(np.concatenate([raw.numpy(), smoothed, squeezed], dtype=np.float32))
+        raw = stretch(images := to_images(pixels))
+        purified = self._squeeze(self._smooth(raw.numpy())[0])[0]
+        views = torch.from_numpy(np.concatenate([raw.numpy(), purified], dtype=np.float32))
         members, sentinel = self._answer.features(raw), self._sentinel.features(views)
         logits, view_logits = self._answer.head(members), self._sentinel.head(sentinel)
         label = logits.argmax(1)
-        maps = self._sentinel.maps(sentinel[[0, 1, 2, 1, 0]], torch.cat([view_logits.argmax(1), label, label]))
-        shift, attenuation = attention_shift(maps[3:4], maps[4:]), attention_attenuation(maps[3:4], maps[4:])
-        signals = three_view_signals(
+        maps = self._sentinel.maps(sentinel[[0, 1, 1, 0]], torch.cat([view_logits.argmax(1), label, label]))
+        shift, attenuation = attention_shift(maps[2:3], maps[3:]), attention_attenuation(maps[2:3], maps[3:])
+        signals = fused_signals(
             answer=logits,
             sentinel=list(view_logits.split(1)),
-            grain=raw - views[1],
+            residual=self._residual(images),
             shift=shift,
             attenuation=attenuation,
         )
-        outputs = logits.softmax(1), self._answer.maps(members, label), view_logits.softmax(1)[None], maps[None, :3]
-        return Reading.of([output.numpy() for output in (*outputs, self._detector(signals), shift, attenuation)])
+        outputs = logits.softmax(1), self._answer.maps(members, label), view_logits.softmax(1)[None], maps[None, :2]
+        scores = self._detector(signals), shift, attenuation, self._detector.reason_scores(signals)
+        return Reading.of([output.numpy() for output in (*outputs, *scores)])

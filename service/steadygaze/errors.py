@@ -17,6 +17,13 @@ class BundleError(SteadygazeError):
     """A bundle or checkpoint is missing, damaged or too new, or its output path is taken."""
 
 
+class NoGradientsError(BundleError):
+    """A bundle's networks cannot be rebuilt in PyTorch."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the bundle gives no gradients, because {cause}")
+
+
 class DataError(SteadygazeError):
     """A folder of images cannot serve the purpose that it was given for."""
 

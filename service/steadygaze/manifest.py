@@ -1,6 +1,6 @@
 """The bundle format: what `manifest.json` and `calibration.json` hold. `docs/bundles.md` describes it."""
 
-from typing import Annotated, Final, Literal, Self, get_args
+from typing import Annotated, Any, Final, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -23,6 +23,11 @@ Precision = Literal["int8", "fp16", "fp32"]
 DefenceKind = Literal["adversarial_training", "preprocessing_only"]
 Arrival = Literal["native", "photo"]
 """An upload's size class: `native` is exactly the model's input size, and a `photo` had to be scaled."""
+Resize = Literal[
+    "bicubic_centre_crop", "bilinear_centre_crop", "lanczos_centre_crop", "nearest_centre_crop",
+    "bicubic_squash", "bilinear_squash", "lanczos_squash", "nearest_squash",
+    "bicubic_pad", "bilinear_pad", "lanczos_pad", "nearest_pad",
+]  # fmt: skip
 
 VIEW_NAMES: tuple[View, ...] = get_args(View)
 DEVICES: tuple[Device, ...] = get_args(Device)
@@ -35,22 +40,48 @@ class Record(BaseModel, frozen=True, extra="forbid"):
     pass
 
 
+def _optional() -> Any:
+    """A field that is written only if it is set, so that earlier releases can read a bundle that does not use it."""
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
 class InputRule(Record, frozen=True):
-    """An image of another size is cut to a centred square, `crop_fraction` of its short side, and scaled."""
+    """How an upload becomes a network's square input. One of exactly `size` by `size` is used as it is."""
 
     size: PositiveInt
-    resize: Literal["bicubic_centre_crop"] = "bicubic_centre_crop"
+    resize: Resize = "bicubic_centre_crop"
+    """The interpolation, and then how a picture is made square: by cutting its long side, squashing it, or padding."""
     crop_fraction: float = Field(default=1.0, gt=0, le=1)
+    """The share of that square's side that the network sees."""
+    scaled_side: PositiveInt | None = _optional()
+    """If set, the square is scaled to this side and then cut to `size` in whole pixels, as torchvision does it."""
+    pad_colour: tuple[int, int, int] | None = _optional()
+    """Black unless it is set."""
+
+    @property
+    def interpolation(self) -> str:
+        return self.resize.partition("_")[0]
+
+    @property
+    def fit(self) -> str:
+        return self.resize.rpartition("_")[2]
+
+    def __str__(self) -> str:
+        how = {"crop": "cut to a centred square", "squash": "squashed to a square", "pad": "padded to a square"}
+        side = self.scaled_side or round(self.size / self.crop_fraction)
+        cut = f", and cut to its central {self.size} px" * (side != self.size)
+        return f"{how[self.fit]}, scaled to {side} px ({self.interpolation}){cut}"
 
 
 class Comparison(Record, frozen=True):
-    """A graph's accuracy on labelled images, compared with PyTorch's."""
+    """A graph's answers, compared with those of the same networks in fp32."""
 
     precision: Precision
     factorised: bool = False
     images: PositiveInt
-    accuracy: float
-    pytorch_accuracy: float
+    accuracy: float | None
+    pytorch_accuracy: float | None
+    """The accuracy in fp32. Both accuracies are None if the images had no labels."""
     same_label: float
     fp32_front: bool = False
     """Whether the sentinel's first layers were kept out of int8."""
@@ -70,6 +101,19 @@ class Graph(Record, frozen=True):
     rejected: list[Comparison] = []
 
 
+class AttackCheck(Record, frozen=True):
+    """The result of a short attack on a network that its owner says is robust."""
+
+    attack: str
+    images: PositiveInt
+    labelled: bool
+    """If not, the two shares count agreement with the sentinel's answers for the clean images."""
+    before: float
+    after: float
+    passed: bool
+    verdict: str
+
+
 class StoredNetwork(Record, frozen=True):
     role: Role
     input: InputRule
@@ -80,6 +124,9 @@ class StoredNetwork(Record, frozen=True):
     vote: PositiveFloat = 1.0
     weights_sha256: str | None = None
     """A hash of the tensors' values, which does not depend on how a file stores them."""
+    map_layer: str | None = _optional()
+    """The layer of an imported network whose Grad-CAM is served."""
+    attack_check: AttackCheck | None = _optional()
 
 
 class Provenance(Record, frozen=True):
@@ -99,8 +146,12 @@ class FlagRule(Record, frozen=True):
     false_alarm_rate: float = Field(gt=0, lt=1)
     """The default."""
     purified_size: PositiveInt | None = None
+    enlarges: bool | None = _optional()
+    """Whether the purified view is scaled up again, for a sentinel that needs its own size."""
     extrapolates: bool = True
     """Whether p-values keep falling beyond the highest calibration score."""
+    cautious: bool | None = _optional()
+    """Whether p-values allow for the luck of the calibration's draw."""
     shift_threshold: FiniteFloat
     attenuation_threshold: FiniteFloat | None = 0.0
     """A flag's kind names the measure that is above its threshold. With None, all but a shift is an attenuation."""
@@ -148,7 +199,13 @@ class Manifest(Record, frozen=True):
 
     @property
     def defence(self) -> DefenceKind:
-        return "adversarial_training" if self.members else "preprocessing_only"
+        doubted = any(member.attack_check and not member.attack_check.passed for member in self.members)
+        return "adversarial_training" if self.members and not doubted else "preprocessing_only"
+
+    @property
+    def second_input(self) -> InputRule | None:
+        """The members' rule, if it is not the sentinel's. The graphs then take two squares of each upload."""
+        return next((member.input for member in self.members if member.input != self.input), None)
 
     @property
     def flagged_view(self) -> SentinelView | None:

@@ -46,7 +46,10 @@ def _tail_scale(ordered: Sequence[float]) -> float:
 class CleanScores:
     """One graph's scores for its calibration images."""
 
-    def __init__(self, scores: Mapping[Arrival, Sequence[float]], *, extrapolates: bool = False) -> None:
+    def __init__(
+        self, scores: Mapping[Arrival, Sequence[float]], *, extrapolates: bool = False, cautious: bool = False
+    ) -> None:
+        self._cautious = cautious
         self._sorted = {arrival: sorted(values) for arrival, values in scores.items()}
         self._tails = {arrival: _tail_scale(values) for arrival, values in self._sorted.items() if extrapolates}
 
@@ -57,13 +60,25 @@ class CleanScores:
     def p_value(self, score: float, calibration: Arrival) -> float:
         """(1 + clean scores at or above this one) / (n + 1). A NaN or infinite score counts as above them all.
 
-        Beyond the highest clean score, ranks no longer tell images apart, so the value can follow a fitted tail.
+        A cautious count has its standard deviation added. The true rate is then below the stated one for about five
+        calibrations in six, instead of half. Beyond the highest clean score, ranks no longer tell images apart, so the
+        value can follow a fitted tail.
         """
         clean, score = self._sorted[calibration], score if math.isfinite(score) else math.inf
-        by_rank = (1 + len(clean) - bisect_left(clean, score)) / (len(clean) + 1)
+        above = len(clean) - bisect_left(clean, score)
+        by_rank = min(1, (1 + above + self._cautious * math.sqrt(above * (1 - above / len(clean)))) / (len(clean) + 1))
         if score <= clean[-1] or calibration not in self._tails:
             return by_rank
         return max(SMALLEST_P_VALUE, by_rank * math.exp((clean[-1] - score) / self._tails[calibration]))
+
+    def threshold(self, false_alarm_rate: float, calibration: Arrival) -> float:
+        """The highest clean score that is not flagged. Any score above it is."""
+        passing = (
+            score
+            for score in reversed(self._sorted[calibration])
+            if self.p_value(score, calibration) > false_alarm_rate
+        )
+        return next(passing)
 
     def check_rate(self, false_alarm_rate: float, calibration: Arrival) -> None:
         check_rate(false_alarm_rate, calibration, len(self._sorted[calibration]))

@@ -7,9 +7,10 @@ from PIL import Image
 from steadygaze.manifest import InputRule
 from steadygaze_training.batches import to_images
 from steadygaze_training.checkpoint import Checkpoint, Description
-from steadygaze_training.defence.model import FusedDefence
-from steadygaze_training.defence.residual import ResidualNetwork
-from steadygaze_training.defence.squeezers import Purifier, stretch
+from steadygaze_training.defence.squeezers import stretch
+from steadygaze_training.export.assembly import Assembly
+from steadygaze_training.export.plan import ExportPlan
+from steadygaze_training.graphs.running import noise
 from steadygaze_training.networks.wide_resnet import WideResNet
 
 LABELS = ["café au lait", "=1+1 & {x}", "upright"]
@@ -49,7 +50,7 @@ def write_checkpoints(folder):
     return folder
 
 
-def fused(sentinel, *members):
-    """A defence for 16 px whose detector has not been fitted."""
-    parts = {"stretches": bool(members), "purifier": Purifier(16, 16), "residual": ResidualNetwork()}
-    return FusedDefence(sentinel, members, [1] * len(members), "raw", **parts).requires_grad_(False)
+def fp32_graph(sentinel, *members):
+    """The whole graph of some `Exportable` networks, with the reference detector."""
+    plan = ExportPlan(sentinel, members, [1] * len(members), "raw", {}, stretch=bool(members))
+    return Assembly(plan, noise(2, sentinel.input.size)).graph()

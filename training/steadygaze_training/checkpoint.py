@@ -12,11 +12,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from steadygaze.bundles.bundle import Bundle
-from steadygaze.errors import BundleError, first_fault
-from steadygaze.manifest import InputRule, Record
+from steadygaze.errors import BundleError, NoGradientsError, first_fault
+from steadygaze.manifest import InputRule, Record, StoredNetwork
 from steadygaze_training.atomic_write import write_whole
-from steadygaze_training.networks.base import Network
+from steadygaze_training.networks.base import BaseNetwork, Network
 from steadygaze_training.networks.convnet import ConvNet
+from steadygaze_training.networks.imported import Imported
 from steadygaze_training.networks.pretrained import Pretrained
 from steadygaze_training.networks.wide_resnet import WideResNet
 
@@ -28,7 +29,7 @@ AnyNetwork = WideResNet | ConvNet | Pretrained
 
 class Description(Record, frozen=True):
     format_version: Literal[1] = CHECKPOINT_VERSION
-    architecture: AnyNetwork = Field(discriminator="kind")
+    architecture: AnyNetwork | Imported = Field(discriminator="kind")
     labels: list[str] = Field(min_length=2)
     input: InputRule
     training: str
@@ -38,7 +39,22 @@ class Description(Record, frozen=True):
 @dataclass(frozen=True)
 class Checkpoint:
     description: Description
-    network: Network
+    network: BaseNetwork
+
+    @property
+    def own_network(self) -> Network:
+        """The network, for the uses that need its backbone and its head apart."""
+        if not isinstance(self.network, Network):
+            raise BundleError(f"this needs a network that steadygaze trained, not {self.description.architecture}")
+        return self.network
+
+    @staticmethod
+    def is_one(path: Path) -> bool:
+        try:
+            with safe_open(path, "pt") as file:
+                return METADATA_KEY in (file.metadata() or {})
+        except (OSError, SafetensorError):
+            return False
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -62,10 +78,13 @@ class Checkpoint:
     @classmethod
     def all_in(cls, bundle: Bundle) -> list[Self]:
         """Load a bundle's checkpoints: the sentinel first, and then the members."""
-        files = [network.file for network in (bundle.manifest.sentinel, *bundle.manifest.members)]
-        if None in files:
-            raise BundleError(f"the bundle {bundle.name} holds no weights for PyTorch, so it gives no gradients")
-        return [cls.load(bundle.path / str(file)) for file in files]
+        return [cls.stored_in(bundle, network) for network in (bundle.manifest.sentinel, *bundle.manifest.members)]
+
+    @classmethod
+    def stored_in(cls, bundle: Bundle, network: StoredNetwork) -> Self:
+        if network.file is None:
+            raise NoGradientsError(f"its {network.role} came as an ONNX file")
+        return cls.load(bundle.path / network.file)
 
     @property
     def digest(self) -> str:
@@ -80,5 +99,5 @@ class Checkpoint:
         tensors = {}
         for name, tensor in self.network.state_dict().items():
             lossless = tensor.is_floating_point() and torch.equal(tensor.half().float(), tensor)
-            tensors[name] = (tensor.half() if lossless else tensor).contiguous()
+            tensors[name] = (tensor.half() if lossless else tensor.clone()).contiguous()
         write_whole(path, save(tensors, {METADATA_KEY: self.description.model_dump_json()}))

@@ -26,6 +26,8 @@ BANK_NETWORKS = (
     "facebook/dinov2-small",
     "google/vit-base-patch16-224",
 )
+FITS = ("crop", "squash", "pad")
+INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 FILLINGS: tuple[Filling, ...] = get_args(Filling)
 STUDIES = ("attention", "modules", "ablation", "rivals", "squeezing", "masks")
 BUILT_IN = {file.name.removesuffix(".toml"): file for file in (files(__package__) / "train" / "recipes").iterdir()}

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from steadygaze_training.attacks.base import LOUD, Attack, Budget
 from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.gradient import FGSM, PGD
+from steadygaze_training.attacks.iterative import DIMIFGSM
 from steadygaze_training.attacks.shaped import ShapedPGD
-
-LARGEST_SMALL_SIZE = 64
+from steadygaze_training.graphs.shell import LARGEST_SMALL_SIZE
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,6 @@ class SizeProfile:
     deepfool_rivals: int
     fit_attacks: tuple[Attack, ...]
     """The attacks that the flag's detector is fitted on."""
-    purified_share: float
-    """The side of the purified view, as a share of the input's."""
-    can_factorise: bool
-    """Whether export may factorise the members, which holds a layer's output for all tuning images in memory."""
     images: int
     few_images: int
     steps: int
@@ -45,8 +41,6 @@ SMALL = SizeProfile(
     faint=TWO_LEVELS,
     deepfool_rivals=3,
     fit_attacks=(FGSM(LOUD), PGD(LOUD, 5), PGD(TWO_LEVELS, 10), PGD(Budget("l2", 0.5), 10), DeepFool()),
-    purified_share=1,
-    can_factorise=True,
     images=200,
     few_images=100,
     steps=10,
@@ -64,10 +58,9 @@ LARGE = SizeProfile(
         PGD(FOUR_LEVELS, 3),
         PGD(ONE_LEVEL, 4),
         ShapedPGD(FOUR_LEVELS, 3, grey=True),
+        DIMIFGSM(LOUD, 4),
         DeepFool(steps=15, rivals=1),
     ),
-    purified_share=4 / 7,
-    can_factorise=False,
     images=50,
     few_images=12,
     steps=5,
@@ -79,9 +72,3 @@ LARGE = SizeProfile(
 
 def profile_for(input_size: int) -> SizeProfile:
     return SMALL if input_size <= LARGEST_SMALL_SIZE else LARGE
-
-
-def purified_size(input_size: int) -> int:
-    """A multiple of 16, which suits most networks' strides, and never one of the small sizes."""
-    reduced = 16 * round(input_size * profile_for(input_size).purified_share / 16)
-    return min(input_size, max(LARGEST_SMALL_SIZE, reduced))

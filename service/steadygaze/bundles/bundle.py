@@ -59,6 +59,10 @@ class Bundle:
                 _read(path, name, manifest)
             calibration = Calibration.model_validate_json(_read(path, CALIBRATION_FILE, manifest))
         except ValidationError as error:
+            if all(fault["type"] == "extra_forbidden" for fault in error.errors()):
+                raise BundleError(
+                    f"the bundle {path} is from a later release ({first_fault(error)}); upgrade steadygaze"
+                ) from error
             raise _damaged(path, first_fault(error)) from error
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise _damaged(path, f"{MANIFEST_FILE} is not a manifest") from error

@@ -49,7 +49,7 @@ def clean_scores(runners: Mapping[Device, Runner], images: ImageSet) -> dict[Dev
     """The flag's scores, by graph and upload size. Precision changes the scores, so each graph needs its own."""
     scores: dict[Device, dict[Arrival, list[float]]] = {}
     for device, runner in runners.items():
-        score = read_all(runner, images.pixels, title=f"calibrating the {device} graph").score
+        score = read_all(runner, *images.inputs, title=f"calibrating the {device} graph").score
         if not np.isfinite(score).all():
             raise DataError(f"the {device} graph has no finite score for {images.paths[np.argmin(np.isfinite(score))]}")
         scores[device] = {
@@ -73,7 +73,7 @@ def calibrate(bundle: Bundle, data: Path, out: Path, *, false_alarm_rate: float 
     """Write a copy of `bundle` calibrated on `data`. An upload size that `data` lacks keeps its old scores."""
     manifest, old = bundle.manifest, bundle.calibration
     with staged(out, overwrite=overwrite) as folder:
-        found = ImageSet.read(find_images([data]), manifest.input)
+        found = ImageSet.read(find_images([data]), manifest.input, manifest.second_input)
         images = found.distinct(without={*old.fitted_on, *bundle.trained_on()})
         if len(images) < len(found):
             dropped = len(found) - len(images)

@@ -1,7 +1,7 @@
 """Store a large file as its difference from what published weights predict, so that it can ship in a few kilobytes.
 
-A graph's tensors are the published ones, scaled for each output channel and rounded. The prediction uses only
-correctly rounded arithmetic, so it is the same on every machine, and XOR with the difference restores the exact file.
+A graph's tensors are the published ones, scaled for each output and input channel and rounded. The prediction uses
+only correctly rounded arithmetic, so it is the same on every machine. XOR with the difference restores the exact file.
 """
 
 import json
@@ -39,14 +39,16 @@ class Placement(BaseModel):
     scaled: bool
 
     def predict(self, tensors: Tensors, scales: NDArray[np.float32]) -> NDArray[np.uint8]:
-        values = tensors[self.tensor].reshape(len(tensors[self.tensor]), -1)
-        values = values * scales[:, None] if self.scaled else values
+        values = tensors[self.tensor].reshape(*tensors[self.tensor].shape[:2], -1)
+        if self.scaled:
+            rows, columns = np.split(scales, [len(values)])
+            values = values * rows[:, None, None] * columns[:, None]
         rounded = values.round().clip(-127, 127) if self.dtype == "int8" else values
         return rounded.astype(self.dtype).ravel().view(np.uint8)
 
 
 class Delta(BaseModel):
-    """The stored difference holds the file's bytes, followed by the scales of each scaled placement."""
+    """The stored difference holds the file's bytes, followed by each scaled placement's row and column scales."""
 
     size: int
     placements: list[Placement]
@@ -54,7 +56,7 @@ class Delta(BaseModel):
     def _toggle(self, stored: bytearray, tensors: Tensors) -> None:
         content, scales = np.frombuffer(stored, np.uint8, self.size), np.frombuffer(stored, "<f4", offset=self.size)
         for placement in self.placements:
-            own, scales = np.split(scales, [len(tensors[placement.tensor]) * placement.scaled])
+            own, scales = np.split(scales, [sum(tensors[placement.tensor].shape[:2]) * placement.scaled])
             predicted = placement.predict(tensors, own)
             content[placement.offset : placement.offset + len(predicted)] ^= predicted
 

@@ -41,9 +41,10 @@ def checked_runner(
     return runner
 
 
-def read_all(runner: Runner, pixels: Pixels, *, title: str | None = None) -> Reading:
+def read_all(runner: Runner, *inputs: Pixels, title: str | None = None) -> Reading:
     """Read any number of images. With a `title`, show the progress."""
-    batches = [pixels[start : start + runner.max_batch] for start in range(0, len(pixels), runner.max_batch)]
+    starts = range(0, len(inputs[0]), runner.max_batch)
+    batches = [[pixels[start : start + runner.max_batch] for start in starts] for pixels in inputs]
     with ThreadPoolExecutor(usable_cpus()) as pool:
-        readings = (pool.map if isinstance(runner, CpuRunner) else map)(runner, batches)
-        return join(list(tqdm(readings, title, len(batches), leave=False, disable=None if title else True)))
+        readings = (pool.map if isinstance(runner, CpuRunner) else map)(runner, *batches)
+        return join(list(tqdm(readings, title, len(starts), leave=False, disable=None if title else True)))

@@ -18,7 +18,7 @@ COMMANDS = {
     "classify": ("steadygaze.cli", "classify files and folders, here or through a running service"),
     "calibrate": ("steadygaze.cli", "copy a bundle, with its p-values set on your own images"),
     "train": ("steadygaze_training", "train a defence on a folder of images, and write its bundle"),
-    "protect": ("steadygaze_training", "add heatmaps and the flag to a pretrained classifier, as a bundle"),
+    "protect": ("steadygaze_training", "add heatmaps and the flag to a classifier that you have, as a bundle"),
     "export": ("steadygaze_training", "turn checkpoints into a bundle"),
     "attack": ("steadygaze_training", "write adversarial copies of images, to try the flag on"),
     "evaluate": ("steadygaze_training", "attack a bundle in many ways, and report what gets through"),
@@ -28,7 +28,7 @@ COMMANDS = {
     "study": ("steadygaze_training", "run the two papers' experiments"),
 }
 TRAIN_EXTRA = {
-    *("jinja2", "matplotlib", "ml_dtypes", "onnx", "onnxscript", "pyautoattack", "safetensors"),
+    *("jinja2", "matplotlib", "ml_dtypes", "onnx", "onnx_ir", "onnxscript", "pyautoattack", "safetensors"),
     *("scipy", "sklearn", "tensorboard", "timm", "torch", "torchvision", "transformers"),
 }
 
@@ -60,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     except ModuleNotFoundError as error:
         if str(error.name).partition(".")[0] not in TRAIN_EXTRA:
             raise
-        sys.exit(f"steadygaze: {name} needs the train extra; in a checkout, run: pip install '.[train]'")
+        extra = "onnx" if name == "protect" and error.name != "torch" and ".onnx" in " ".join(words) else "train"
+        sys.exit(f"steadygaze: {name} needs the {extra} extra; in a checkout, run: pip install '.[{extra}]'")
     except BrokenPipeError:
         # The reader has gone, as `head` does, and Python would complain again as it flushes on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

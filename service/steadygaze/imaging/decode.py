@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from steadygaze.defaults import MAX_PIXELS
@@ -18,6 +17,7 @@ from steadygaze.errors import DamagedImageError, SteadygazeError, TooLargeError,
 from steadygaze.imaging.colour import flatten
 from steadygaze.imaging.cost import PIXEL_BYTES, Cost, check_size
 from steadygaze.imaging.formats import FORMAT_NAMES, FORMATS, SIGNATURE_BYTES, SUFFIXES, identify
+from steadygaze.imaging.framing import Pixels, seen_region, square_of
 from steadygaze.imaging.profiles import to_srgb
 from steadygaze.manifest import FINGERPRINT_BYTES, Arrival, InputRule
 
@@ -33,9 +33,6 @@ __all__ = [
     "fingerprint",
     "orientation",
 ]
-
-Pixels = NDArray[np.uint8]
-"""sRGB, (H, W, 3), or (N, H, W, 3) for several images."""
 
 PREVIEW_SIDE = 512
 MIN_WORKING_SIDE = 256
@@ -61,6 +58,17 @@ class Picture:
     """Left, top, width and height of the part of it that `pixels` shows."""
     preview: Image.Image
     """A reduced copy of the whole upright picture, to draw the heatmap on."""
+    second: "Picture | None" = None
+    """The same upload as the members see it, if they have an input rule of their own."""
+
+    @property
+    def inputs(self) -> tuple[Pixels, ...]:
+        return (self.pixels, self.second.pixels) if self.second else (self.pixels,)
+
+    @property
+    def deciding(self) -> "Picture":
+        """The upload as the networks that give the label see it. The answer's heatmap lies on its region."""
+        return self.second or self
 
     @property
     def arrival(self) -> Arrival:
@@ -71,9 +79,11 @@ def fingerprint(pixels: Pixels) -> str:
     return hashlib.sha256(pixels.tobytes()).digest()[:FINGERPRINT_BYTES].hex()
 
 
-def decode(file: BinaryIO, rule: InputRule, *, max_pixels: int = MAX_PIXELS) -> Picture:
+def decode(
+    file: BinaryIO, rule: InputRule, second: InputRule | None = None, *, max_pixels: int = MAX_PIXELS
+) -> Picture:
     """Read the first frame of an image file, whatever its name says that it is."""
-    return Header(file, rule, max_pixels=max_pixels).decode()
+    return Header(file, rule, second, max_pixels=max_pixels).decode()
 
 
 class Header:
@@ -82,16 +92,18 @@ class Header:
     cost: int
     """The time and memory that `decode` takes, in pixels of an ordinary image."""
 
-    def __init__(self, file: BinaryIO, rule: InputRule, *, max_pixels: int = MAX_PIXELS) -> None:
+    def __init__(
+        self, file: BinaryIO, rule: InputRule, second: InputRule | None = None, *, max_pixels: int = MAX_PIXELS
+    ) -> None:
         length = file.seek(0, os.SEEK_END)
         if not length:
             raise DamagedImageError(f"the file is empty; send a {FORMAT_NAMES} image")
         file.seek(0)
         kind = identify(file.read(SIGNATURE_BYTES))
         file.seek(0)
-        self._rule = rule
+        self._rules = rule, second
         # A fast, coarse reduction to four times the model's size does not change the final pixels noticeably.
-        self._working_side = max(MIN_WORKING_SIDE, 4 * rule.size)
+        self._working_side = max(MIN_WORKING_SIDE, 4 * rule.size, 4 * (second or rule).size)
         cost = Cost(length, max_pixels)
         # A file that is too long is refused before it is read.
         cost.total()
@@ -126,7 +138,7 @@ class Header:
         if turn in UPRIGHT:
             image = image.transpose(UPRIGHT[turn])
             width, height = (height, width) if turn >= 5 else (width, height)
-        return _frame(image, (width, height), self._rule)
+        return _frame(image, (width, height), *self._rules)
 
     def _reduce(self, image: Image.Image, width: float, height: float) -> Image.Image:
         """Shrink a large image by the power of two that a JPEG's draft would, so that formats agree."""
@@ -149,22 +161,14 @@ def orientation(image: Image.Image) -> int:
         return 1
 
 
-def _frame(image: Image.Image, size: tuple[int, int], rule: InputRule) -> Picture:
+def _frame(image: Image.Image, size: tuple[int, int], rule: InputRule, second: InputRule | None = None) -> Picture:
     """Cut the model's square out of `image`, a possibly reduced copy of an upright picture of `size`."""
-    width, height = size
-    if size == (rule.size, rule.size):
-        return Picture(np.asarray(image), size, (0, 0, width, height), image.copy())
-    side = max(1, round(min(size) * rule.crop_fraction))
-    left, top = (width - side) // 2, (height - side) // 2
-    box = (
-        left * image.width / width,
-        top * image.height / height,
-        (left + side) * image.width / width,
-        (top + side) * image.height / height,
-    )
-    square = image.resize((rule.size, rule.size), Image.Resampling.BICUBIC, box)
+    other = _frame(image, size, second) if second else None
+    if size == (rule.size, rule.size) == image.size:
+        return Picture(np.asarray(image), size, (0, 0, *size), image.copy(), other)
+    left, top, width, height = map(round, seen_region(size, rule))
     preview = image.reduce(max(1, max(image.size) // PREVIEW_SIDE))
-    return Picture(np.asarray(square), size, (left, top, side, side), preview)
+    return Picture(square_of(image, size, rule), size, (left, top, width, height), preview, other)
 
 
 def _explained(error: Exception, name: str, memory_needed: int = 0) -> SteadygazeError:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -114,17 +114,24 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:NAMES_SHOWN]) + (f" and {len(names) - NAMES_SHOWN:,} more" if names[NAMES_SHOWN:] else "")
 
 
-def read_images(paths: Sequence[Path], rule: InputRule) -> Iterator[tuple[Path, Pixels, Arrival]]:
+class Row(NamedTuple):
+    path: Path
+    pixels: Pixels
+    arrival: Arrival
+    second: Pixels | None
+
+
+def read_images(paths: Sequence[Path], rule: InputRule, second: InputRule | None = None) -> Iterator[Row]:
     """Decode as the service does, in order and in bounded memory. An unreadable file is named and skipped."""
 
-    def read_one(path: Path) -> tuple[Path, Pixels, Arrival] | None:
+    def read_one(path: Path) -> Row | None:
         try:
             with path.open("rb") as file:
-                picture = decode(file, rule)
+                picture = decode(file, rule, second)
         except (SteadygazeError, OSError) as error:
             log.warning("skipping %r: %s", str(path), error)
             return None
-        return path, picture.pixels, picture.arrival
+        return Row(path, picture.pixels, picture.arrival, picture.second.pixels if picture.second else None)
 
     with ThreadPoolExecutor(min(8, usable_cpus())) as pool:
         chunks = (pool.map(read_one, paths[start : start + CHUNK]) for start in range(0, len(paths), CHUNK))
@@ -138,21 +145,27 @@ class ImageSet:
     paths: list[Path]
     pixels: Pixels
     arrivals: NDArray[np.str_]
+    second: Pixels | None = None
+    """The images under the members' input rule, if they have their own."""
 
     @classmethod
-    def read(cls, paths: Sequence[Path], rule: InputRule) -> Self:
-        rows = list(read_images(paths, rule))
+    def read(cls, paths: Sequence[Path], rule: InputRule, second: InputRule | None = None) -> Self:
+        rows = list(read_images(paths, rule, second))
         if not rows:
             raise DataError("none of the files is a readable image")
         return cls.of(rows)
 
     @classmethod
-    def of(cls, rows: Iterable[tuple[Path, Pixels, Arrival]]) -> Self:
-        read, pixels, arrivals = zip(*rows, strict=True)
-        return cls(list(read), np.stack(pixels), np.array(arrivals))
+    def of(cls, rows: Iterable[Row]) -> Self:
+        read, pixels, arrivals, second = zip(*rows, strict=True)
+        return cls(list(read), np.stack(pixels), np.array(arrivals), None if second[0] is None else np.stack(second))
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    @property
+    def inputs(self) -> tuple[Pixels, ...]:
+        return (self.pixels,) if self.second is None else (self.pixels, self.second)
 
     @property
     def fingerprints(self) -> list[str]:
@@ -160,7 +173,8 @@ class ImageSet:
 
     def take(self, indices: Iterable[int]) -> Self:
         chosen = list(indices)
-        return type(self)([self.paths[index] for index in chosen], self.pixels[chosen], self.arrivals[chosen])
+        second = None if self.second is None else self.second[chosen]
+        return type(self)([self.paths[index] for index in chosen], self.pixels[chosen], self.arrivals[chosen], second)
 
     def distinct(self, *, without: Iterable[str] = ()) -> Self:
         """One of each image, leaving out those with the fingerprints `without`."""

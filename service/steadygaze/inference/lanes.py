@@ -36,12 +36,12 @@ class Lanes:
     async def in_thread(self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._light, work)
 
-    async def decode(self, upload: Upload, rule: InputRule) -> Picture:
+    async def decode(self, upload: Upload, rule: InputRule, second: InputRule | None) -> Picture:
         def if_within(most_bytes: float, most_pixels: float) -> Picture | None:
             if upload.file.seek(0, os.SEEK_END) > most_bytes:
                 return None
             # Some decoders read a whole file to open it, so a header is not kept while its image waits.
-            header = Header(upload.file, rule, max_pixels=self._max_pixels)
+            header = Header(upload.file, rule, second, max_pixels=self._max_pixels)
             return header.decode() if header.cost <= most_pixels else None
 
         def heavy() -> Picture | None:

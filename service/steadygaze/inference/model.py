@@ -26,7 +26,7 @@ class ServedModel:
     def __init__(self, bundle: Bundle, device: Device, settings: Settings, metrics: Metrics) -> None:
         manifest = bundle.manifest
         graph = manifest.graph(device)
-        self.judge = Judge(bundle, device)
+        self.judge, self.second_input = Judge(bundle, device), manifest.second_input
         rate = settings.false_alarm_rate or manifest.flag.false_alarm_rate
         for arrival in ARRIVALS:
             self.judge.check_rate(rate, arrival)

@@ -56,7 +56,7 @@ class Pipeline:
 
         def draw() -> bytes:
             if not options.compare:
-                return jpeg(overlay(picture, reading.heatmap, HEATMAP_SIDE), quality=90)
+                return jpeg(overlay(picture.deciding, reading.heatmap, HEATMAP_SIDE), quality=90)
             answer = model.judge.describe(reading, picture, flag, ClassifyOptions(heatmap="none"))
             return jpeg(comparison(picture, reading, answer), quality=90)
 
@@ -65,10 +65,10 @@ class Pipeline:
     async def examine(self, upload: Upload, model: ServedModel, options: ImageOptions) -> Disclosure:
         """Decode, run and flag one image, and tell the observers. Every route gets its result through this."""
         with self._metrics.timing("decode"):
-            picture = await self.lanes.decode(upload, model.info.input)
+            picture = await self.lanes.decode(upload, model.info.input, model.second_input)
         if options.false_alarm_rate is not None:
             model.judge.check_rate(options.false_alarm_rate, picture.arrival)
-        reading = await model.engine.read(picture.pixels)
+        reading = await model.engine.read(*picture.inputs)
         flag = model.judge.flag(reading, picture.arrival, model.info.false_alarm_rate)
         assessment = Assessment(upload, model, picture, reading, flag, self.policy.withholds(flag))
         for observe in self._observers:

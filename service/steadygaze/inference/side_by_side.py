@@ -47,7 +47,7 @@ def comparison(picture: Picture, reading: Reading, answer: Classification) -> Im
     views = ("raw", "purified") if answer.views.purified else VIEW_NAMES
     panels = [
         Panel("Upload", "{} x {} px".format(*picture.size), upload),
-        Panel("Answer", caption(answer), overlay(picture, reading.heatmap, PANEL)),
+        Panel("Answer", caption(answer), overlay(picture.deciding, reading.heatmap, PANEL)),
         *(
             Panel(f"Sentinel, {view}", caption(getattr(answer.views, view)), overlay(picture, heatmap, PANEL))
             for view, heatmap in zip(views, reading.view_heatmaps, strict=True)

@@ -34,10 +34,16 @@ class Judge:
         }
         self._manifest = bundle.manifest
         self._rule = rule = bundle.manifest.flag
-        self._clean = CleanScores(bundle.calibration.scores[device], extrapolates=rule.extrapolates)
+        self._clean = CleanScores(
+            bundle.calibration.scores[device], extrapolates=rule.extrapolates, cautious=bool(rule.cautious)
+        )
 
     def check_rate(self, false_alarm_rate: float, arrival: Arrival) -> None:
         self._clean.check_rate(false_alarm_rate, self._clean.calibration_for(arrival))
+
+    def threshold(self, false_alarm_rate: float, arrival: Arrival) -> float:
+        """An image is flagged if its score is above this."""
+        return self._clean.threshold(false_alarm_rate, self._clean.calibration_for(arrival))
 
     def flag(self, reading: Reading, arrival: Arrival, false_alarm_rate: float) -> Flag:
         calibration = self._clean.calibration_for(arrival)
@@ -87,10 +93,12 @@ class Judge:
         heatmap = None
         if options.heatmap != "none" and self._manifest.maps:
             side = min(OVERLAY_SIDE, MOST_ENLARGED * max(picture.size))
-            image = _data_url(overlay(picture, reading.heatmap, side)) if options.heatmap == "overlay" else None
+            image = (
+                _data_url(overlay(picture.deciding, reading.heatmap, side)) if options.heatmap == "overlay" else None
+            )
             layers = self._layers(picture, reading) if options.heatmap == "layers" else None
             grid = reading.heatmap.astype(float).round(4).tolist()
-            heatmap = Heatmap(grid=grid, region=picture.region, image=image, layers=layers)
+            heatmap = Heatmap(grid=grid, region=picture.deciding.region, image=image, layers=layers)
         fields = {"top": top, "flag": flag, "views": Views.model_validate(views), "heatmap": heatmap}
         return Classification.model_validate(self.identity | vars(top[0]) | fields)
 
@@ -101,7 +109,8 @@ class Judge:
 
     def _layers(self, picture: Picture, reading: Reading) -> Layers:
         size = fitted_size(picture, LAYER_SIDE)
-        answer, *views = (_data_url(paint(picture, one, size)) for one in (reading.heatmap, *reading.view_heatmaps))
+        answer = _data_url(paint(picture.deciding, reading.heatmap, size))
+        views = [_data_url(paint(picture, one, size)) for one in reading.view_heatmaps]
         upload = _data_url(picture.preview.resize(size, Image.Resampling.BICUBIC))
         return Layers.model_validate({"picture": upload, "answer": answer} | self._by_view(views))
 

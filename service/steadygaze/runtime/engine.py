@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Job:
-    pixels: Pixels
+    inputs: tuple[Pixels, ...]
     result: asyncio.Future[Reading]
     queued: float = field(default_factory=perf_counter)
 
@@ -63,11 +63,11 @@ class Engine:
         """Whether the graph has stopped giving right answers, or a batch has hung."""
         return self._broken or any(perf_counter() - start > self._patience for start in [*self._busy_since.values()])
 
-    async def read(self, pixels: Pixels) -> Reading:
+    async def read(self, *inputs: Pixels) -> Reading:
         """Read one image. Cancelling the call drops the image, unless it is already running."""
         if self.failed:
             raise self._failure()
-        job = Job(pixels, asyncio.get_running_loop().create_future())
+        job = Job(inputs, asyncio.get_running_loop().create_future())
         self._jobs.put(job)
         self._awaited.add(job.result)
         try:
@@ -124,7 +124,7 @@ class Engine:
         start = self._busy_since[threading.get_ident()] = perf_counter()
         reading = None
         try:
-            reading = runner(np.stack([job.pixels for job in batch]))
+            reading = runner(*map(np.stack, zip(*(job.inputs for job in batch), strict=True)))
             seconds = perf_counter() - start
             self.pace.observe(seconds / len(batch) / self._thread_count)
             self._metrics.stage_seconds("inference").observe(seconds)

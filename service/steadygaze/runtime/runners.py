@@ -20,7 +20,7 @@ from steadygaze.errors import DeviceError
 from steadygaze.imaging.decode import Pixels
 from steadygaze.manifest import Device
 
-INPUT = "pixels"
+INPUT, SECOND_INPUT = INPUTS = ("pixels", "second_pixels")
 BATCH_AXIS = "batch"
 CUDA = "CUDAExecutionProvider"
 PROVIDERS: dict[Device, tuple[str, dict[str, str]]] = {
@@ -80,8 +80,19 @@ def join(readings: Sequence[Reading]) -> Reading:
 class Runner(Protocol):
     max_batch: int
 
-    def __call__(self, pixels: Pixels) -> Reading:
-        """Read 1 to `max_batch` images."""
+    def __call__(self, *inputs: Pixels) -> Reading:
+        """Read 1 to `max_batch` images. There is a second input if the members have an input rule of their own."""
+
+
+def fixed_batch(session: Any) -> int | None:
+    """The one batch size that a session takes, or None if it takes any."""
+    batch = session.get_inputs()[0].shape[0]
+    return batch if isinstance(batch, int) else None
+
+
+def padded(batch: NDArray[Any], size: int | None) -> NDArray[Any]:
+    missing = (size or len(batch)) - len(batch)
+    return np.concatenate([batch, np.zeros_like(batch, shape=(missing, *batch.shape[1:]))]) if missing else batch
 
 
 def _session(graph: bytes, device: Device, *, batch: int | None = None, threads: int = 1) -> Any:
@@ -112,17 +123,19 @@ class CpuRunner:
     def __init__(self, graph: bytes, *, threads: int = 1) -> None:
         self._narrow = _session(graph, "cpu")
         self._wide = _session(graph, "cpu", batch=1, threads=min(threads, WIDEST)) if threads > 1 else self._narrow
-        self.max_batch: int = max(SMALLEST_CPU_BATCH, CPU_BATCH_PIXELS // self._narrow.get_inputs()[0].shape[1] ** 2)
+        self._fixed, side = fixed_batch(self._narrow), self._narrow.get_inputs()[0].shape[1]
+        self.max_batch: int = self._fixed or max(SMALLEST_CPU_BATCH, CPU_BATCH_PIXELS // side**2)
         self._running: set[int] = set()
         self._crowded_until = 0.0
 
-    def __call__(self, pixels: Pixels) -> Reading:
+    def __call__(self, *inputs: Pixels) -> Reading:
         self._running.add(threading.get_ident())
         try:
-            if len(pixels) > 1 or len(self._running) > 1:
+            if (count := len(inputs[0])) > 1 or len(self._running) > 1:
                 self._crowded_until = monotonic() + QUIET_SECONDS
             session = self._wide if monotonic() > self._crowded_until else self._narrow
-            return Reading.of(session.run(None, {INPUT: pixels}))
+            feeds = {name: padded(pixels, self._fixed) for name, pixels in zip(INPUTS, inputs, strict=False)}
+            return Reading.of([output[:count] for output in session.run(None, feeds)])
         finally:
             self._running.discard(threading.get_ident())
 
@@ -142,13 +155,15 @@ class BoundRunner:
     """Exactly `max_batch` images, through buffers that never move. On a GPU it replays a CUDA graph."""
 
     def __init__(self, graph: bytes, device: Device, batch: int) -> None:
-        self.max_batch = batch
         with _device_turn():
             self._session = _session(graph, device, batch=batch)
-            shape = [batch, *self._session.get_inputs()[0].shape[1:]]
+            # A graph whose own batch size is fixed keeps that one.
+            self.max_batch = batch = fixed_batch(self._session) or batch
             self._binding = self._session.io_binding()
-            self._input = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.uint8, device)
-            self._binding.bind_ortvalue_input(INPUT, self._input)
+            blank = [np.zeros((batch, *one.shape[1:]), np.uint8) for one in self._session.get_inputs()]
+            self._inputs = [ort.OrtValue.ortvalue_from_shape_and_type(one.shape, np.uint8, device) for one in blank]
+            for name, buffer in zip(INPUTS, self._inputs, strict=False):
+                self._binding.bind_ortvalue_input(name, buffer)
             shapes = {output.name: [batch, *output.shape[1:]] for output in self._session.get_outputs()}
             self._outputs = []
             for name in shapes:
@@ -156,11 +171,12 @@ class BoundRunner:
                 self._binding.bind_ortvalue_output(name, self._outputs[-1])
         # The runtime captures after a few ordinary runs; these get that done before any request.
         for _ in range(4):
-            self(np.zeros(shape, np.uint8))
+            self(*blank)
 
-    def __call__(self, pixels: Pixels) -> Reading:
+    def __call__(self, *inputs: Pixels) -> Reading:
         with _device_turn():
-            self._input.update_inplace(np.ascontiguousarray(pixels))
+            for buffer, pixels in zip(self._inputs, inputs, strict=True):
+                buffer.update_inplace(np.ascontiguousarray(pixels))
             self._session.run_with_iobinding(self._binding)
             return Reading.of([output.numpy().copy() for output in self._outputs])
 
@@ -178,14 +194,18 @@ class PaddedRunner:
 
     def __init__(self, graph: bytes, device: Device, input_size: int) -> None:
         sizes = [size for size in PADDED_SIZES if size == 1 or size * input_size**2 <= MAX_PADDED_PIXELS]
-        self._runners = [BoundRunner(graph, device, size) for size in sizes]
-        self.max_batch = sizes[-1]
+        self._runners: list[BoundRunner] = []
+        for size in sizes:
+            runner = BoundRunner(graph, device, size)
+            if self._runners and runner.max_batch == self._runners[-1].max_batch:
+                break
+            self._runners.append(runner)
+        self.max_batch = self._runners[-1].max_batch
 
-    def __call__(self, pixels: Pixels) -> Reading:
-        runner = next(runner for runner in self._runners if runner.max_batch >= len(pixels))
-        padded = np.zeros((runner.max_batch, *pixels.shape[1:]), np.uint8)
-        padded[: len(pixels)] = pixels
-        return Reading(*(output[: len(pixels)] for output in runner(padded)))
+    def __call__(self, *inputs: Pixels) -> Reading:
+        count = len(inputs[0])
+        runner = next(runner for runner in self._runners if runner.max_batch >= count)
+        return Reading(*(output[:count] for output in runner(*(padded(one, runner.max_batch) for one in inputs))))
 
 
 @cache

@@ -8,10 +8,11 @@ from steadygaze_training.attacks.gradient import PGD
 from steadygaze_training.batches import to_images, to_pixels
 from steadygaze_training.data.harmless import noisy, recompressed
 from steadygaze_training.defence.detector import FusedDetector
-from steadygaze_training.defence.residual import SHIPPED_WEIGHTS, ResidualNetwork
-from steadygaze_training.defence.signals import FUSED_SIGNALS, RISING_SIGNALS
+from steadygaze_training.defence.residual import ResidualNetwork
+from steadygaze_training.defence.signal_names import FUSED_SIGNALS, RISING_SIGNALS
 from steadygaze_training.defence.squeezers import Purifier
-from steadygaze_training.importing.sources import open_network
+from steadygaze_training.graphs.shell import SHIPPED_RESIDUAL
+from steadygaze_training.importing.opening import open_network
 
 
 def test_the_purified_view_is_pillows_reduction_in_six_bits():
@@ -28,7 +29,7 @@ def test_the_residual_ignores_brightness_and_even_gradients():
 
 
 def test_the_shipped_residual_network_tells_an_attack_from_harmless_changes():
-    network, random = ResidualNetwork.of(SHIPPED_WEIGHTS.read_bytes()), np.random.default_rng(0)
+    network, random = ResidualNetwork.of(SHIPPED_RESIDUAL.read_bytes()), np.random.default_rng(0)
     clean = Image.fromarray(crops(1, size=224)[0])
     images, bare = to_images(np.asarray(clean)[None]), open_network("resnet50.a1_in1k").network
     torch.manual_seed(0)

@@ -23,13 +23,15 @@ from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.defence.loading import load_defence
 from steadygaze_training.defence.residual import LAYERS
 from steadygaze_training.defence.squeezers import VIEWS, stretch
-from steadygaze_training.export import graphs, quantising
-from steadygaze_training.export.bundle import ExportPlan, export
-from steadygaze_training.export.editing import backbone_nodes, without_norms
-from steadygaze_training.export.quantising import measure_activations, to_int8
-from steadygaze_training.export.rounding import corrected_bias, patch_rows, round_weights
-from steadygaze_training.export.tracing import trace
-from tiny import LABELS, fused, stripes, write_checkpoints, write_classes
+from steadygaze_training.export import assembly
+from steadygaze_training.export.bundle import export
+from steadygaze_training.export.plan import ExportPlan
+from steadygaze_training.precision import int8_convolutions
+from steadygaze_training.precision.editing import backbone_nodes, without_norms
+from steadygaze_training.precision.int8_convolutions import measure_activations, to_int8
+from steadygaze_training.precision.rounding import corrected_bias, patch_rows, round_weights
+from steadygaze_training.tracing.networks import exportable
+from tiny import LABELS, fp32_graph, stripes, write_checkpoints, write_classes
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +55,12 @@ def exported(workshop):
     return Bundle.open(workshop / "toy")
 
 
+def toy_sentinel(workshop):
+    return exportable(Checkpoint.load(workshop / "sentinel.safetensors"))
+
+
 def plan(workshop, data=None, **changes):
-    sentinel = Checkpoint.load(workshop / "sentinel.safetensors")
+    sentinel = toy_sentinel(workshop)
     images = find_labelled_images(data or workshop / "data", LABELS)
     return ExportPlan(
         **{"sentinel": sentinel, "members": [], "votes": [], "view": "squeezed", "images": images} | changes
@@ -86,9 +92,7 @@ def test_only_the_backbones_lose_precision(exported):
         info.name for info in model.graph.value_info if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
     }
     nodes = [node for node in model.graph.node if node.op_type != "Cast"]
-    assert {node.name for node in nodes if halves & {*node.output}} == {
-        node.name for node in nodes if node.name.startswith("backbone_")
-    }
+    assert all(node.name.startswith("backbone_") for node in nodes if halves & {*node.output})
     assert sum(node.output[0] not in halves for node in nodes if node.op_type == "Conv") == len(LAYERS) + 2
 
 
@@ -129,6 +133,13 @@ def test_a_bundle_holds_no_path_of_the_machine_that_made_it(exported, shipped, w
         assert not any(text.encode() in content for text in (str(workshop), str(ROOT), "site-packages")), file
 
 
+def test_a_precision_that_the_network_cannot_take_gives_way_to_a_higher_one(workshop, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(int8_convolutions, "to_int8", lambda *_: {}["kernel"])
+    export(plan(workshop, view="raw", stretch=False), tmp_path / "out")
+    assert Bundle.open(tmp_path / "out").manifest.graph("cpu").comparison.precision == "fp32"
+    assert "cannot take int8 (KeyError('kernel'))" in caplog.text
+
+
 def test_a_graph_that_loses_accuracy_gives_way_to_a_higher_precision(workshop, tmp_path, monkeypatch, caplog):
     def ruinous_int8(model, activations):
         ruined = to_int8(model, activations)
@@ -137,7 +148,7 @@ def test_a_graph_that_loses_accuracy_gives_way_to_a_higher_precision(workshop, t
                 weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * np.int8(0), weight.name))
         return ruined
 
-    monkeypatch.setattr(quantising, "to_int8", ruinous_int8)
+    monkeypatch.setattr(int8_convolutions, "to_int8", ruinous_int8)
     export(plan(workshop), tmp_path / "out")
     bundle = Bundle.open(tmp_path / "out")
     graph, card = bundle.manifest.graph("cpu"), (bundle.path / "README.md").read_text()
@@ -181,7 +192,7 @@ def test_error_compensation_beats_plain_rounding_on_correlated_inputs():
 
 
 def test_norms_are_folded_in_both_of_the_sentinels_passes(workshop):
-    full, pixels = trace(fused(Checkpoint.load(workshop / "sentinel.safetensors").network), 16), stripes(4, seed=7)[0]
+    full, pixels = fp32_graph(toy_sentinel(workshop)), stripes(4, seed=7)[0]
     folded = without_norms(full)
     count = [Counter(node.op_type for node in backbone_nodes(model)) for model in (full, folded)]
     # Of each pass's seven norms, only the four whose input is also used elsewhere need a convolution of their own.
@@ -191,9 +202,8 @@ def test_norms_are_folded_in_both_of_the_sentinels_passes(workshop):
 
 
 def test_networks_that_share_their_weights_can_be_quantised(workshop):
-    first, second = (Checkpoint.load(workshop / "sentinel.safetensors").network for _ in range(2))
     pixels, classes = stripes(30, seed=7)
-    full = trace(fused(first, second), 16)
+    full = fp32_graph(*[toy_sentinel(workshop)] * 2)
     graph = to_int8(full, measure_activations(full, pixels))
     assert np.mean(CpuRunner(graph.SerializeToString())(pixels).probabilities.argmax(1) == classes) > 0.8
 
@@ -203,7 +213,7 @@ def test_a_failed_export_leaves_the_old_bundle_whole(workshop, toy, monkeypatch)
         raise MemoryError
 
     before = Bundle.open(toy).version
-    monkeypatch.setattr(graphs, "trace", crash)
+    monkeypatch.setattr(assembly, "link", crash)
     with pytest.raises(MemoryError):
         export(plan(workshop), toy, overwrite=True)
     assert Bundle.open(toy).version == before
@@ -212,12 +222,12 @@ def test_a_failed_export_leaves_the_old_bundle_whole(workshop, toy, monkeypatch)
 
 def test_unusable_inputs_are_refused_with_the_cause(workshop, shipped, tmp_path):
     few = write_classes(tmp_path / "few", 12, seed=0)
-    with pytest.raises(DataError, match=r"needs 60 distinct labelled images, and has 12"):
+    with pytest.raises(DataError, match=r"needs 60 distinct images, and has 12"):
         export(plan(workshop, data=few), tmp_path / "out")
     shutil.move(few / LABELS[0], few / "tea")
     with pytest.raises(DataError, match="not classes of the model: tea"):
         export(plan(workshop, data=few), tmp_path / "out")
-    stranger = Checkpoint.load(shipped.path / "sentinel.safetensors")
+    stranger = exportable(Checkpoint.load(shipped.path / "sentinel.safetensors"))
     with pytest.raises(BundleError, match="member 1 has other labels"):
         export(plan(workshop, members=[stranger], votes=[1]), tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -1,150 +1,159 @@
 import json
+import subprocess
+import sys
+from io import BytesIO
 
 import numpy as np
 import pytest
-import timm
 import torch
-import torchvision
-from pytorch_grad_cam import GradCAM
-from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
-from safetensors.torch import save_file
-from torch import nn
+import transformers
+from PIL import Image
 
-from pictures import CAT, crops, saved
+import own_models
+from own_models import PLAIN_PIXELS, to_onnx
+from pictures import saved
 from serving import in_process, serving
-from steadygaze.errors import ParameterError
-from steadygaze.imaging.folders import find_labelled_images
-from steadygaze.runtime.runners import CpuRunner
+from steadygaze import Classifier
+from steadygaze.bundles.bundle import Bundle
 from steadygaze_training.batches import to_images
-from steadygaze_training.defence.attention import normalise
-from steadygaze_training.export.tracing import trace
-from steadygaze_training.importing.labels import folder_aliases, imagenet_labels, read_labels
-from steadygaze_training.importing.sources import Source
-from steadygaze_training.networks.hidden_head import HiddenHeadNetwork
-from tiny import LABELS, fused, stripes
+from steadygaze_training.checkpoint import Checkpoint
+from steadygaze_training.importing.opening import open_source
+from steadygaze_training.importing.source import Source
+from tiny import LABELS, stripes, write_classes
+
+PIXELS, CLASSES = stripes(60, seed=101)
 
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
-    """A user's network, saved from inside DistributedDataParallel, its labels from Notepad, and loose images."""
+    """A user's labels from Notepad, loose images, class folders and an ONNX file."""
     folder = tmp_path_factory.mktemp("own")
-    torch.manual_seed(0)
-    model = timm.create_model("test_resnet", num_classes=3)
-    optimiser = torch.optim.Adam(model.parameters(), 3e-3)
-    for step in range(40):
-        pixels, classes = stripes(24, seed=step)
-        images = nn.functional.interpolate(to_images(pixels), 32, mode="bicubic")
-        optimiser.zero_grad()
-        nn.functional.cross_entropy(model((images - 0.4) / 0.3), torch.from_numpy(classes)).backward()
-        optimiser.step()
-    save_file({f"module.{name}": one.contiguous() for name, one in model.state_dict().items()}, folder / "weights")
     (folder / "labels.txt").write_bytes("\r\n".join([*LABELS, ""]).encode("utf-8-sig"))
     (folder / "photos").mkdir()
     for index, image in enumerate(stripes(120, seed=100)[0]):
         (folder / "photos" / f"{index}.png").write_bytes(saved(image))
+    write_classes(folder / "sorted", 120, seed=100)
+    to_onnx(own_models.trained(), folder / "model.onnx", (1, 3, 16, 16))
     return folder
 
 
-def own_options(own):
-    normalisation = ["--mean", *[0.4] * 3, "--std", *[0.3] * 3, "--size", 32, "--crop-fraction", 1]
-    return ["--weights", own / "weights", "--labels", own / "labels.txt", *normalisation]
+def protect(own, source, out, *options, data="photos"):
+    return ["protect", source, "--labels", own / "labels.txt", "--data", own / data, "--out", out, *options]
 
 
-def test_own_weights_and_unlabelled_photos_give_a_bundle_that_says_what_it_is(own):
-    assert not in_process("protect", "test_resnet", *own_options(own), "--data", own / "photos", "--out", own / "mine")
-    pixels, classes = stripes(60, seed=101)
-    with serving(own / "mine") as server:
-        (info,), answers = (
-            server.http.get("/v1/models").json()["models"],
-            server.batch(map(saved, pixels)).json()["results"],
-        )
+def own_labels(model, pixels):
+    return [LABELS[index] for index in model(to_images(pixels).contiguous()).argmax(1)]
+
+
+def test_a_functions_model_serves_without_its_code_and_is_attacked_only_with_it(own, tmp_path, stripes_folder, capsys):
+    bundle = tmp_path / "mine"
+    assert not in_process(*protect(own, "own_models:trained", bundle, *PLAIN_PIXELS))
+    with serving(bundle) as server:
+        (info,) = server.http.get("/v1/models").json()["models"]
+        answers = server.batch(map(saved, PIXELS)).json()["results"]
     assert (info["defence"], info["view"], info["labels"]) == ("preprocessing_only", "raw", LABELS)
     # Its 80 calibration images are too few for 1%.
     assert info["false_alarm_rate"] == 0.02
-    assert "Not adversarially trained" in info["description"]
-    assert np.mean([answer["label"] == LABELS[truth] for answer, truth in zip(answers, classes, strict=True)]) > 0.8
+    labels = [answer["views"]["raw"]["label"] for answer in answers]
+    assert np.mean(np.array(labels) == own_labels(own_models.trained(), PIXELS)) > 0.95
     assert all(
-        answer["label"] == answer["views"]["purified" if answer["flag"]["flagged"] else "raw"]["label"]
-        for answer in answers
+        one["label"] == one["views"]["purified" if one["flag"]["flagged"] else "raw"]["label"] for one in answers
     )
-    card = (own / "mine" / "README.md").read_text("utf-8")
-    assert "not adversarially trained" in card
-    assert "model-labelled" in card
+    card = (bundle / "README.md").read_text("utf-8")
+    assert all(
+        text in card for text in ("not adversarially trained", "model-labelled", "| not measured | not measured |")
+    )
+
+    attack = [
+        "attack",
+        bundle,
+        next(stripes_folder.rglob("*.PNG")),
+        "--out",
+        tmp_path / "attacked",
+        "--attack",
+        "evader",
+    ]
+    assert "pass --import own_models:trained" in in_process(*attack)
+    assert not in_process(*attack, "--import", "own_models:trained", "--budget", 0.1, "--norm", "linf")
+    assert "-> " in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["alexnet", "vgg11", "densenet121", "resnet18"])
-def test_torchvisions_weights_give_its_logits_and_autograds_map(name, tmp_path):
+def test_an_onnx_file_is_protected_without_pytorch_and_evaluated_without_gradients(
+    own, tmp_path, stripes_folder, capsys
+):
+    program = "import sys; sys.modules['torch'] = None; from steadygaze.cli.main import main; main()"
+    words = protect(own, own / "model.onnx", bundle := tmp_path / "mine", *PLAIN_PIXELS, data="sorted")
+    result = subprocess.run([sys.executable, "-c", program, *map(str, words)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    pixels, classes = stripes(120, seed=100)
+    accuracy = np.mean(np.array(own_labels(own_models.trained(), pixels)) == np.array(LABELS)[classes])
+    assert f"accuracy was {accuracy:.1%} on 120 labelled images" in result.stderr
+    with Classifier(bundle) as classifier:
+        answers = list(classifier.classify_many(PIXELS))
+    assert np.mean(np.array([one.label for one in answers]) == own_labels(own_models.trained(), PIXELS)) > 0.9
+    assert max(np.max(one.heatmap.grid) for one in answers) == 1
+
+    assert not in_process("evaluate", bundle, "--data", stripes_folder, "--out", tmp_path / "report", "--limit", 6)
+    assert (
+        "They hold FGSM, PGD, DeepFool, C&W, DDN, AutoAttack, optimised patches and the adaptive"
+        in capsys.readouterr().out
+    )
+    assert "Square" in json.dumps(json.loads((tmp_path / "report" / "report.json").read_bytes()))
+    attack = ["attack", bundle, next(stripes_folder.rglob("*.PNG")), "--out", tmp_path / "attacked"]
+    assert "pgd needs gradients" in in_process(*attack)
+    assert not in_process(*attack, "--attack", "square", "--steps", 5)
+
+
+@pytest.mark.parametrize(("budget", "defence"), [("1/255", "adversarial_training"), ("32/255", "preprocessing_only")])
+def test_a_robust_network_decides_by_its_own_rule_and_is_called_robust_only_if_it_is(own, tmp_path, budget, defence):
+    options = ["--robust", "own_models:robust", "--robust-size", 32, "--robust-resize", "crop", "--norm", "linf"]
+    options += ["--robust-mean", 0, 0, 0, "--robust-std", 1, 1, 1, "--budget", budget, *PLAIN_PIXELS]
+    assert not in_process(*protect(own, own / "model.onnx", tmp_path / "mine", *options, data="sorted"))
+    # The sentinel sees all of such an upload, and the robust network only its middle.
+    middles = np.repeat(np.repeat(PIXELS, 2, 1), 2, 2)
+    uploads = np.concatenate([np.roll(middles, 1, 0), middles, np.roll(middles, 1, 0)], 2)
+    with Classifier(tmp_path / "mine") as classifier:
+        answers = list(classifier.classify_many(uploads))
+    assert np.mean(np.array([one.label for one in answers]) == own_labels(own_models.robust(), middles)) > 0.95
+    assert (answers[0].defence, answers[0].heatmap.region) == (defence, (32, 0, 32, 32))
+    check = Bundle.open(tmp_path / "mine").manifest.members[0].attack_check
+    assert f"to {check.after:.0%} under PGD-20, L∞ {budget}" in (tmp_path / "mine" / "README.md").read_text("utf-8")
+
+
+def test_a_transformers_folder_gives_its_own_labels_preprocessing_and_logits(tmp_path):
     torch.manual_seed(0)
-    original = torchvision.models.get_model(name, num_classes=3).eval()
-    save_file(original.state_dict(), tmp_path / "weights")
-    (tmp_path / "labels.json").write_text(json.dumps({"1": "b", "0": "a", "2": "c"}))
-    checkpoint = Source(name, tmp_path / "weights", tmp_path / "labels.json").load()
-    (tmp_path / "weights").unlink()
-    network, images, classes = checkpoint.network, to_images(crops(2, size=224)).contiguous(), torch.tensor([0, 2])
-    features = network.features(images).requires_grad_()
-    logits = network.logits(features)
-    assert checkpoint.description.labels == ["a", "b", "c"]
-    with torch.no_grad():
-        assert torch.allclose(logits, original((images - network.mean) / network.std), rtol=1e-3, atol=1e-5)
-    (gradient,) = torch.autograd.grad(logits.gather(1, classes[:, None]).sum(), features)
-    expected = (gradient.sum((2, 3), keepdim=True) * features).sum(1)
-    assert (network.class_map(features, classes) - expected).abs().max() < 1e-4 * expected.abs().max()
-
-
-def test_the_exported_map_of_a_hidden_head_is_pytorch_grad_cams():
-    torch.manual_seed(1)
-    backbone = nn.Sequential(nn.Conv2d(3, 6, 4, 4), nn.ReLU())
-    layers = [nn.Linear(96, 20), nn.Linear(20, 20), nn.Linear(20, 3)]
-    network = HiddenHeadNetwork(backbone, nn.Identity(), layers, mean=(0.5,) * 3, std=(0.2,) * 3).eval()
-    pixels = crops(5, size=16)
-    reading = CpuRunner(trace(fused(network), 16).SerializeToString())(pixels)
-    with GradCAM(network.requires_grad_(), [network.neck]) as cam:
-        cam.get_target_width_height = lambda _: None
-        images = to_images(pixels)
-        cam(images, [ClassifierOutputTarget(index) for index in reading.probabilities.argmax(1)])
-        stored = cam.activations_and_grads
-        expected = (stored.gradients[0].mean((2, 3), keepdim=True) * stored.activations[0]).sum(1).relu()
-    assert reading.heatmap.max() == 1
-    assert np.abs(reading.heatmap - normalise(expected.detach()).numpy()).max() < 1e-4
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.ViTConfig(image_size=32, patch_size=8, id2label={0: "crane", 1: "cat", 2: "crane"}, **shape)
+    model = transformers.ViTForImageClassification(config).eval()
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "model")
+    network = open_source(Source(str(tmp_path / "model")))
+    assert (network.labels, network.input.resize) == (["crane (0)", "cat", "crane (2)"], "bilinear_squash")
+    pixels = np.repeat(np.repeat(PIXELS[:1], 2, 1), 2, 2)
+    expected = model(**processor(Image.open(BytesIO(saved(pixels[0]))), return_tensors="pt")).logits.detach()
+    assert np.allclose(network.graph.logits(pixels), expected, atol=1e-5)
+    network.checkpoint.save(tmp_path / "stored")
+    assert torch.allclose(Checkpoint.load(tmp_path / "stored").network(to_images(pixels)), expected, atol=1e-5)
+    assert str(tmp_path).encode() not in (tmp_path / "stored").read_bytes()
+    model.vit.save_pretrained(tmp_path / "model")
+    assert "not a trained classifier" in in_process(
+        "protect", tmp_path / "model", "--data", __file__, "--out", tmp_path / "out"
+    )
 
 
 def test_mistakes_are_refused_with_the_cause(own, tmp_path):
-    def refusal(*arguments):
-        return in_process("protect", *arguments, "--out", tmp_path / "out")
+    def refusal(source, *options, **data):
+        return in_process(*protect(own, source, tmp_path / "out", *options, **data))
 
-    data = ["--data", own / "photos"]
-    assert "test_vit cannot give a true Grad-CAM" in refusal("test_vit")
-    assert "test_resnet needs --data" in refusal("test_resnet")
+    onnx, collapsing = own / "model.onnx", [*PLAIN_PIXELS, "--std", 255, 255, 255]
+    assert "test_resnet needs --data" in in_process("protect", "test_resnet", "--out", tmp_path / "out")
     assert "--weights FILE" in refusal("mine.safetensors")
-    assert "needs --labels" in refusal("test_resnet", "--weights", own / "weights")
-    assert "not those of a resnet18" in refusal("resnet18", *own_options(own), *data)
-    assert "not a safetensors file" in refusal("test_resnet", *own_options(own), "--weights", own / "labels.txt", *data)
-    (tmp_path / "two.txt").write_text("a\nb\n")
-    assert "with 2 classes" in refusal("test_resnet", *own_options(own), "--labels", tmp_path / "two.txt", *data)
+    assert "neither timm nor torchvision" in refusal("resnet19")
+    assert "No module named 'nowhere'" in refusal("nowhere:build")
+    assert "give --size PX; --resize" in refusal("own_models:trained")
+    assert "divide both by 255" in refusal(onnx, *PLAIN_PIXELS, "--mean", 123.7, 116.3, 103.5)
+    assert "collapsed: it calls 120 of 120" in refusal(onnx, *collapsing)
+    assert "collapsed: it calls 120 of 120" in refusal(onnx, *collapsing, data="sorted")
+    assert "--robust-size goes with --robust" in refusal(onnx, "--robust-size", 32)
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "cause"),
-    [
-        ("labels.txt", "a\nb".encode("utf-16"), "not UTF-8"),
-        ("labels.txt", "a\nb".encode("utf-16-le"), "not UTF-8"),
-        ("labels.txt", b"a\n\nb", "no empty line"),
-        ("labels.txt", b"a\nb\na", "two classes 'a'"),
-        ("labels.json", b'{"a": 0, "b": 1}', "from 0, 1"),
-        ("labels.json", b'"ab"', "JSON list"),
-    ],
-)
-def test_a_label_file_that_could_be_misread_is_refused(tmp_path, name, content, cause):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(ParameterError, match=cause):
-        read_labels(tmp_path / name)
-
-
-def test_imagenets_folders_go_by_wordnet_id_or_by_name(tmp_path):
-    for name in ("n02123045", "goldfish"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "one.jpg").write_bytes(CAT)
-    labels = imagenet_labels()
-    found = find_labelled_images(tmp_path, labels, folder_aliases(labels))
-    assert [labels[index] for index in found.values()] == ["goldfish", "tabby"]

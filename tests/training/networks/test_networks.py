@@ -52,7 +52,7 @@ def test_shipped_networks_compute_what_they_did_in_training(defence, shipped):
 
 
 @pytest.mark.parametrize("index", range(4), ids=["sentinel", "fpas", "anl", "convnet"])
-def test_closed_form_map_equals_pytorch_grad_cam(defence, index):
+def test_a_networks_map_equals_pytorch_grad_cam(defence, index):
     torch.manual_seed(0)
     network = [*networks(defence), ConvNet(layers=((8, 3), "pool", (8, 3))).build(10).eval()][index]
     images, classes = to_images(crops(10)), torch.arange(10)
@@ -77,7 +77,7 @@ def test_ensemble_map_is_the_grad_cam_of_its_own_weighted_logit(defence):
 
     ensemble, joined, images = Ensemble([first, second], [3, 1]), Joined(), to_images(crops(3))
     classes = ensemble(images).argmax(1)
-    ours = normalise(ensemble.class_map(ensemble.features(images), classes).relu())
+    ours = normalise(ensemble.look(images).class_map(classes).relu())
     assert torch.allclose(ensemble(images), joined(images), atol=1e-5)
     assert (ours - normalise(torch.from_numpy(autograd_map(joined, joined.tap, images, classes)))).abs().max() < 1e-4
 

@@ -112,6 +112,6 @@ def test_a_grafted_network_computes_exactly_what_the_original_did_and_can_learn_
 @pytest.mark.parametrize(
     "name", ["vit_tiny_patch16_224", "convnext_atto", "mobilenetv3_small_050", "crossvit_tiny_240", "no_such_network"]
 )
-def test_a_network_without_a_true_closed_form_map_is_refused_by_name(name):
+def test_a_network_that_fpas_and_anl_cannot_be_added_to_is_refused_by_name(name):
     with pytest.raises(ParameterError, match=name):
         Pretrained(name=name).build(10)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from steadygaze.bundles.bundle import Bundle
-from steadygaze.errors import ParameterError
+from steadygaze.errors import NoGradientsError, ParameterError
 from steadygaze.imaging.folders import ImageSet, find_images, free_name
 from steadygaze_training.attacks.adaptive import AdaptiveAttack
 from steadygaze_training.attacks.base import LOUD, UNBOUNDED, Attack, Model, craft
@@ -16,21 +16,31 @@ from steadygaze_training.attacks.patches import Patches
 from steadygaze_training.batches import to_images, to_pixels
 from steadygaze_training.choices import AttackName
 from steadygaze_training.commands.budget import budget_from
+from steadygaze_training.devices import torch_device
 from steadygaze_training.evaluation.resizing import framed
 from steadygaze_training.evaluation.surrogates import load_surrogates
 from steadygaze_training.evaluation.target import Target
+from steadygaze_training.networks.imported import TRUSTED_FUNCTIONS
 
 PATCH_STEPS = 200
 
 
 def _target(name: str, arguments: Namespace, served: Target) -> Model:
-    if name == "evader":
-        return served.differentiable
-    if arguments.target == "answer":
-        return served.logits if name == "square" else served.defence.answer_logits
-    if arguments.target in (None, "sentinel"):
-        return served.defence.sentinel_logits
-    return load_surrogates([arguments.target], served.bundle.manifest.labels)[0]
+    if arguments.target not in (None, "sentinel", "answer"):
+        return load_surrogates([arguments.target], served.bundle.manifest.labels)[0]
+    on_answer, scores_suffice = arguments.target == "answer", name == "square" or bool(arguments.patches)
+    if scores_suffice and (on_answer or served.no_gradients):
+        return served.logits if on_answer else served.sentinel_logits
+    try:
+        if on_answer and name != "evader":
+            return served.answer_logits
+        sentinel = served.defence.sentinel_logits
+        return served.differentiable if name == "evader" else sentinel
+    except NoGradientsError as error:
+        raise ParameterError(
+            f"{name} needs gradients, and {error}. These need none: --attack square, --patches FILE, and any attack "
+            "on a surrogate that you name as --target"
+        ) from error
 
 
 def _attack(name: str, arguments: Namespace, served: Target) -> Attack:
@@ -55,14 +65,16 @@ def run(arguments: Namespace) -> None:
         raise ParameterError("a patch has its own size; leave --budget and --norm out")
     if name == "evader" and arguments.target not in (None, "answer"):
         raise ParameterError("evader aims at the answer and the flag; leave --target out")
+    TRUSTED_FUNCTIONS.set(frozenset(arguments.functions))
     served = Target(Bundle.open(arguments.bundle), "cpu")
     manifest, model = served.bundle.manifest, _target(name, arguments, served)
     attack = None if name == "patch" else _attack(name, arguments, served)
-    images = ImageSet.read(find_images(arguments.paths), manifest.input)
+    images = ImageSet.read(find_images(arguments.paths), manifest.input, manifest.second_input)
     arguments.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(arguments.seed)
-    before = served.answer(images.pixels, images.arrivals)
-    clean, on_sentinel = to_images(images.pixels).to(served.defence.device), model == served.defence.sentinel_logits
+    before = served.answer(images.inputs, images.arrivals)
+    clean = to_images(images.pixels).to(torch_device())
+    on_sentinel = name != "evader" and arguments.target in (None, "sentinel")
     classes = torch.from_numpy(before.sentinel if on_sentinel else before.label).to(clean.device)
     if arguments.patches:
         attack = Patches.load(arguments.patches, manifest.input.size)

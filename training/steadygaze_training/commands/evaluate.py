@@ -18,6 +18,7 @@ from steadygaze_training.evaluation.plan import Effort
 from steadygaze_training.evaluation.sample import Sample
 from steadygaze_training.evaluation.surrogates import load_surrogates
 from steadygaze_training.evaluation.target import Target
+from steadygaze_training.networks.imported import TRUSTED_FUNCTIONS
 from steadygaze_training.report.page import write_report
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ def run(arguments: Namespace) -> None:
         raise ParameterError(f"--fail-under is a share from 0 to 1; write 65% as 0.65, not {arguments.fail_under:g}")
     if arguments.only and "weights" not in arguments.only and (arguments.autoattack or arguments.fail_under):
         raise ParameterError("--autoattack and --fail-under need the attacks with the weights; add weights to --only")
+    TRUSTED_FUNCTIONS.set(frozenset(arguments.functions))
     bundle = Bundle.open(arguments.bundle)
     labels, rule = bundle.manifest.labels, bundle.manifest.input
     usual = Effort.usual(rule.size, full=arguments.full)
@@ -51,6 +53,7 @@ def run(arguments: Namespace) -> None:
             surrogates=load_surrogates(arguments.surrogate, labels),
             patches=Patches.load(arguments.patches, rule.size) if arguments.patches else None,
             seed=arguments.seed,
+            needs_weights=bool(arguments.autoattack or arguments.fail_under),
         )
     page = write_report(report, arguments.out, "report")
     for headline in report.headlines:

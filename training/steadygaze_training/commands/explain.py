@@ -18,6 +18,7 @@ from steadygaze_training.batches import to_images, to_pixels
 from steadygaze_training.defence.attention import normalise
 from steadygaze_training.defence.loading import load_defence
 from steadygaze_training.devices import accelerated
+from steadygaze_training.networks.imported import TRUSTED_FUNCTIONS
 from steadygaze_training.studies.learned_mask import learn_masks, perturber
 
 
@@ -25,9 +26,12 @@ def run(arguments: Namespace) -> None:
     out = arguments.out or free_name(Path(), f"{arguments.image.stem}-explained", ".png")
     if os.path.lexists(out):
         raise ParameterError(f"{out} already exists; choose another --out")
+    TRUSTED_FUNCTIONS.set(frozenset(arguments.functions))
     bundle = Bundle.open(arguments.bundle)
+    if not bundle.manifest.maps:
+        raise ParameterError(f"the bundle {bundle.name} has no heatmaps to compare a learned mask with")
     with arguments.image.open("rb") as file:
-        picture = decode(file, bundle.manifest.input)
+        picture = decode(file, bundle.manifest.input, bundle.manifest.second_input)
     defence, decides = accelerated(load_defence(bundle)), arguments.target == "answer"
     model = defence.answer_logits if decides else defence.sentinel_logits
     image = to_images(picture.pixels[None]).to(defence.device)
@@ -41,9 +45,12 @@ def run(arguments: Namespace) -> None:
     )
     grad_cam = analysis.heatmap[0] if decides else analysis.view_heatmaps[0, 0]
     deleted, size = f"{1 - float(mask.mean()):.0%} deleted", fitted_size(picture, PANEL)
+    # The mask is learned on the sentinel's square, and the answer's own map lies on the members' region.
+    if decides and picture.second:
+        grad_cam = defence.analyse(image, to_images(picture.second.pixels[None]).to(image)).heatmap[0]
     panels = [
         Panel("Picture", before, picture.preview.resize(size, Image.Resampling.BILINEAR)),
-        Panel("Grad-CAM", "", overlay(picture, grad_cam.cpu().numpy(), PANEL)),
+        Panel("Grad-CAM", "", overlay(picture.deciding if decides else picture, grad_cam.cpu().numpy(), PANEL)),
         Panel("Learned mask", deleted, overlay(picture, normalise(1 - mask[0])[0].cpu().numpy(), PANEL)),
         Panel(
             f"With {arguments.filling} there", after, Image.fromarray(to_pixels(perturbed)[0]).resize((min(size),) * 2)

@@ -1,21 +1,16 @@
 """`steadygaze export`: make a bundle from checkpoints."""
 
 from argparse import Namespace
-from dataclasses import replace
 
 from steadygaze.errors import ParameterError
 from steadygaze.imaging.decode import fingerprint
 from steadygaze.imaging.folders import find_images, find_labelled_images, read_images
 from steadygaze_training.checkpoint import Checkpoint
-from steadygaze_training.export.bundle import ExportPlan, export
+from steadygaze_training.commands.flag_options import with_flag_options
+from steadygaze_training.export.bundle import export
+from steadygaze_training.export.plan import ExportPlan
 from steadygaze_training.importing.labels import folder_aliases
-
-
-def with_flag_options(plan: ExportPlan, arguments: Namespace) -> ExportPlan:
-    """Apply the options that `export` and `protect` share."""
-    photos, calibration = find_images(arguments.photos), find_images(arguments.calibration)
-    residual = arguments.residual or plan.residual
-    return replace(plan, photos=photos, calibration=calibration, residual=residual, seed=arguments.seed)
+from steadygaze_training.tracing.networks import exportable
 
 
 def run(arguments: Namespace) -> None:
@@ -26,12 +21,12 @@ def run(arguments: Namespace) -> None:
     labels = sentinel.description.labels
     trained_on = find_images([arguments.trained_on]) if arguments.trained_on else []
     plan = ExportPlan(
-        sentinel=sentinel,
-        members=[Checkpoint.load(path) for path in arguments.members],
+        sentinel=exportable(sentinel),
+        members=[exportable(Checkpoint.load(path)) for path in arguments.members],
         votes=votes,
         view=arguments.view or "raw",
         images=find_labelled_images(arguments.data, labels, folder_aliases(labels)),
-        trained_on={fingerprint(pixels) for _, pixels, _ in read_images(trained_on, sentinel.description.input)},
+        trained_on={fingerprint(pixels) for _, pixels, *_ in read_images(trained_on, sentinel.description.input)},
         factorise=not arguments.no_factorise,
         notes=arguments.notes or "",
     )

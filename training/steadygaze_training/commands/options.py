@@ -3,6 +3,7 @@
 from argparse import ArgumentParser
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from steadygaze.cli.arguments import add_bundle, add_bundle_output, add_device, add_notes, add_seed, count, number
 from steadygaze.defaults import FAILED_CHECK, SHIPPED
@@ -13,7 +14,9 @@ from steadygaze_training.choices import (
     BUILT_IN,
     FAMILIES,
     FILLINGS,
+    FITS,
     GROUPS,
+    INTERPOLATIONS,
     STUDIES,
 )
 
@@ -32,6 +35,17 @@ def add_surrogates(parser: ArgumentParser) -> None:
         default=[],
         metavar="NETWORK",
         help="checkpoints or published networks to transfer attacks from (default: those shipped, for CIFAR-10)",
+    )
+
+
+def add_import(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="functions",
+        nargs="+",
+        default=[],
+        metavar="MODULE:FUNCTION",
+        help="run this code of yours, which the bundle was protected from, to get its gradients",
     )
 
 
@@ -64,9 +78,30 @@ def train(parser: ArgumentParser) -> None:
     add_seed(parser)
 
 
+def _add_model_options(parser: ArgumentParser, prefix: str, title: str, description: str) -> None:
+    def add(name: str, text: str, **options: Any) -> None:
+        group.add_argument(f"--{prefix}{name}", help=f"as --{name}" if prefix else text, **options)
+
+    group, colour = parser.add_argument_group(title, description), {"nargs": 3, "metavar": ("R", "G", "B")}
+    add("weights", "a .safetensors, .pt, .pth, .pth.tar, .bin or .ckpt file", type=Path, metavar="FILE")
+    add("weights-prefix", "where the network lies in a file that holds several", metavar="NAME")
+    add("size", "the width and height of the network's input", type=count, metavar="PX")
+    add("resize", "how a picture is made square; squash is Resize((h, w))", choices=FITS)
+    add("interpolation", "(default: the model's own, or else bilinear)", choices=INTERPOLATIONS)
+    add("crop-fraction", "the share of the square's side that is kept, such as 224/256", type=number(), metavar="SHARE")
+    add("pad-colour", "from 0 to 255 (default: the model's own, or else black)", type=int, **colour)
+    add("mean", "the normalisation's mean, for pixels in [0, 1]", type=float, **colour)
+    add("std", "the normalisation's standard deviation; 1/255 gives pixels from 0 to 255", type=number(), **colour)
+    add("bgr", "the network takes its channels in the order blue, green, red", action="store_true", default=None)
+
+
 def protect(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("network", metavar="NETWORK", help="a timm model name, such as resnet50.a1_in1k, or alexnet")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="a timm name, torchvision:NAME, a transformers id or folder, an .onnx file, or package.module:function",
+    )
     add_bundle_output(parser)
     add(
         "--data",
@@ -74,22 +109,15 @@ def protect(parser: ArgumentParser) -> None:
         metavar="DIR",
         help="images to fit and calibrate the flag on, not used in training; class folders are optional",
     )
-    add("--weights", type=Path, metavar="FILE", help="your own weights, as safetensors (default: the published ones)")
-    add("--labels", type=Path, metavar="FILE", help="class names, one per line or as JSON (default: ImageNet's)")
+    add("--labels", type=Path, metavar="FILE", help="the class names, or `imagenet` (default: the model's own)")
+    add("--robust", metavar="SOURCE", help="an adversarially trained network with the same classes, to give the label")
     add_flag_options(parser)
     add_notes(parser)
     add_device(parser)
     add_seed(parser)
-    add = parser.add_argument_group("preprocessing", "By default, as published for NETWORK.").add_argument
-    add("--size", type=count, metavar="PX", help="the width and height of the network's input")
-    add(
-        "--crop-fraction",
-        type=number(),
-        metavar="SHARE",
-        help="the fraction of an image's short side that the centre crop keeps",
-    )
-    add("--mean", type=float, nargs=3, metavar=("R", "G", "B"), help="the normalisation's mean, for pixels in [0, 1]")
-    add("--std", type=number(), nargs=3, metavar=("R", "G", "B"), help="the normalisation's standard deviation")
+    _add_model_options(parser, "", "the model", "Weights and preprocessing are by default those published for SOURCE.")
+    _add_model_options(parser, "robust-", "the robust network", "--norm and --budget set the attack that tests it.")
+    add_budget(parser, "l2 0.5; linf 4/255 above 64 px")
 
 
 def export(parser: ArgumentParser) -> None:
@@ -138,6 +166,7 @@ def export(parser: ArgumentParser) -> None:
 def attack(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add_bundle(parser)
+    add_import(parser)
     add("paths", type=Path, nargs="+", metavar="PATH", help="images, or folders of them")
     add(
         "--out",
@@ -166,6 +195,7 @@ def evaluate(parser: ArgumentParser) -> None:
     add = parser.add_argument
     parser.epilog = "Finished attacks are cached in --out, so a later run resumes from them."
     add_bundle(parser)
+    add_import(parser)
     add("--data", type=Path, required=True, metavar="DIR", help="a folder of class folders, or one with test/ or val/")
     add("--out", type=Path, required=True, metavar="DIR", help="the folder for report.html and report.json")
     add(
@@ -242,6 +272,7 @@ def residual(parser: ArgumentParser) -> None:
 def explain(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add_bundle(parser)
+    add_import(parser)
     add("image", type=Path, metavar="IMAGE")
     add("--out", type=Path, metavar="FILE", help="the PNG to write (default: IMAGE's name and -explained.png, here)")
     add("--filling", choices=FILLINGS, default="blur", help="what replaces the masked region (default: %(default)s)")

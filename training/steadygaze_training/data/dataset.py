@@ -94,7 +94,7 @@ def prepare(data_files: DataFiles, rule: InputRule, pixels_file: Path, seed: int
     seen: set[str] = set()
     repeats = 0
     with pixels_file.open("wb") as file:
-        for path, pixels, _ in read_images([*sample, *data_files.training], rule):
+        for path, pixels, *_ in read_images([*sample, *data_files.training], rule):
             # Duplicates are dropped, because training on a copy of a held-out image would spoil the calibration.
             if (mark := fingerprint(pixels)) in seen:
                 repeats += 1

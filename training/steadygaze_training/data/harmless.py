@@ -8,6 +8,8 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageFont, ImageOps
 
+from steadygaze.imaging.decode import Pixels
+
 Change = Callable[[Image.Image, Generator], Image.Image]
 """From an RGB image to another of the same size, with a random strength."""
 
@@ -122,3 +124,31 @@ def altered(image: Image.Image, random: Generator) -> Image.Image:
         if random.random() < share:
             image = change(image, random)
     return image
+
+
+def each_image(change: Change, pixels: Pixels, random: Generator) -> Pixels:
+    return np.stack([np.asarray(change(Image.fromarray(one), random)) for one in pixels])
+
+
+def degraded(pixels: Pixels, random: Generator) -> Pixels:
+    """A harmless copy of each image, with at least one change."""
+    changes = [change for change, _ in CHANGES.values()]
+    return each_image(
+        lambda image, _: altered(changes[random.integers(len(changes))](image, random), random), pixels, random
+    )
+
+
+def confusing(pixels: Pixels, random: Generator) -> Pixels:
+    """Harmless images that a model is unsure of: close-ups, turned pictures, collages and grey copies."""
+
+    def confuse(image: Image.Image, random: Generator) -> Image.Image:
+        if (lot := random.random()) < 0.3:
+            return greyscale(image, random)
+        if lot < 0.65:
+            return collage(image, Image.fromarray(pixels[random.integers(len(pixels))]), random)
+        side = image.width * random.uniform(0.4, 0.9)
+        left, top = random.uniform(0, image.width - side, 2)
+        close = image.resize(image.size, Image.Resampling.BICUBIC, (left, top, left + side, top + side))
+        return close.transpose(Image.Transpose(int(random.integers(7))))
+
+    return each_image(confuse, pixels, random)

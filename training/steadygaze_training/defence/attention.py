@@ -25,8 +25,8 @@ def attention_shift(reference: Tensor, seen: Tensor) -> Tensor:
     It is multiplied by the square of the cell count, so that it means the same at any map size. It ranges from 0 to
     1.39.
     """
-    difference = (normalise(reference) - normalise(seen)).flatten(1)
-    return (difference.softmax(1) * difference.shape[1] - 1).square().mean(1)
+    weights = (normalise(reference) - normalise(seen)).exp()
+    return (weights / weights.mean((1, 2), keepdim=True) - 1).square().mean((1, 2))
 
 
 def key_region(maps: Tensor, alpha: float) -> Tensor:

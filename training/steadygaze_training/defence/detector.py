@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from steadygaze_training.defence.signals import FUSED_SIGNALS, PIXEL_SIGNALS, RISING_SIGNALS
+from steadygaze_training.defence.signal_names import FUSED_SIGNALS, PIXEL_SIGNALS, RISING_SIGNALS, SMALLEST_SPREAD
 
 HIDDEN = 16
+STEPS = 1500
 CLEAN_WEIGHT = 2.0
 """How much more a false alarm costs in the fit than a miss, because the flag works at low false-alarm rates."""
 
@@ -35,15 +36,17 @@ class Detector(nn.Module):
         signals = torch.cat([clean, attacked])
         truth = (torch.arange(len(signals), device=signals.device) >= len(clean)).float()
         weights = torch.where(truth > 0, 1, CLEAN_WEIGHT)
-        self.mean, self.spread = clean.mean(0), clean.std(0).clamp_min(5e-2)
+        self.mean, self.spread = clean.mean(0), clean.std(0).clamp_min(SMALLEST_SPREAD)
         for layer in self.layers:
             if isinstance(layer, nn.Linear):
                 layer.reset_parameters()
         optimiser = torch.optim.Adam(self.requires_grad_().parameters(), lr=0.03, weight_decay=1 / len(signals))
-        for _ in range(600):
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
+        for _ in range(STEPS):
             optimiser.zero_grad()
             binary_cross_entropy_with_logits(self(signals), truth, weights).backward()
             optimiser.step()
+            schedule.step()
             self.constrain()
         self.requires_grad_(False)
 

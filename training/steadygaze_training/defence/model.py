@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from steadygaze.manifest import VIEW_NAMES, View
+from steadygaze.manifest import VIEW_NAMES, InputRule, View
 from steadygaze_training.batches import batches_of, to_images
 from steadygaze_training.defence.attention import attention_attenuation, attention_shift, normalise
 from steadygaze_training.defence.detector import Detector, FusedDetector
 from steadygaze_training.defence.residual import ResidualNetwork
-from steadygaze_training.defence.signals import THREE_VIEW_SIGNALS, fused_signals, three_view_signals
-from steadygaze_training.defence.squeezers import VIEWS, Purifier, stretch
-from steadygaze_training.networks.base import Network
+from steadygaze_training.defence.signal_names import THREE_VIEW_SIGNALS
+from steadygaze_training.defence.signals import fused_signals, three_view_signals
+from steadygaze_training.defence.squeezers import VIEWS, Purifier, reframed, stretch
+from steadygaze_training.networks.base import BaseNetwork
 from steadygaze_training.networks.ensemble import Ensemble
-from steadygaze_training.networks.hidden_head import HiddenHeadNetwork
 
 FAINT_CONTRAST = 3 / 255
 
@@ -39,9 +39,17 @@ class Defence(nn.Module, ABC):
     """The members decide the label on `view`. Without members, the sentinel does. Each subclass is one kind of flag."""
 
     detector: Detector
+    second: InputRule | None = None
+    """The members' input rule, if it is not the sentinel's."""
 
     def __init__(
-        self, sentinel: Network, members: Sequence[Network], votes: Sequence[float], view: View, *, stretches: bool
+        self,
+        sentinel: BaseNetwork,
+        members: Sequence[BaseNetwork],
+        votes: Sequence[float],
+        view: View,
+        *,
+        stretches: bool,
     ) -> None:
         super().__init__()
         self.sentinel = sentinel
@@ -49,12 +57,12 @@ class Defence(nn.Module, ABC):
         self.view, self.stretches = view, stretches
 
     @abstractmethod
-    def view_features(self, images: Tensor) -> dict[str, Tensor]:
-        """The sentinel's last feature map for each view. The first is the raw view, and the second a cleaned one."""
+    def views(self, images: Tensor) -> dict[str, Tensor]:
+        """What the sentinel classifies. The first is the raw view, and the second a cleaned one."""
 
-    def attended_class(self, logits: Tensor, view_logits: list[Tensor]) -> Tensor:
-        """The class whose attention is compared between the views."""
-        return logits.argmax(1)
+    def attended_view(self) -> int | None:
+        """The view whose label's attention is compared between the views, or None for the answer's label."""
+        return None
 
     @abstractmethod
     def signals(self, images: Tensor, **evidence: Any) -> Tensor:
@@ -72,36 +80,40 @@ class Defence(nn.Module, ABC):
         logits: Tensor = self.sentinel(self.prepared(images))
         return logits
 
-    def answer_logits(self, images: Tensor, *, network: Network | None = None, view: View | None = None) -> Tensor:
+    def answer_logits(self, images: Tensor, *, network: BaseNetwork | None = None, view: View | None = None) -> Tensor:
         """The logits that decide an unflagged label. Pass `network` or `view` to use one in place of the served one."""
-        logits: Tensor = (network or self.ensemble or self.sentinel)(VIEWS[view or self.view](self.prepared(images)))
+        seen = self.prepared(reframed(images, self.second))
+        logits: Tensor = (network or self.ensemble or self.sentinel)(VIEWS[view or self.view](seen))
         return logits
 
-    def analyse(self, images: Tensor) -> Analysis:
-        prepared, sentinel = self.prepared(images), self.sentinel
-        features = self.view_features(prepared)
-        cells = features["raw"].shape[2:]
+    def analyse(self, images: Tensor, second: Tensor | None = None) -> Analysis:
+        """`second` is the members' own input. Without it, `images` count as whole uploads."""
+        prepared = self.prepared(images)
+        looks = {name: self.sentinel.look(view) for name, view in self.views(prepared).items()}
+        view_logits = [look.logits for look in looks.values()]
+        own_maps = [look.class_map(look.logits.argmax(1)).relu() for look in looks.values()]
 
-        def attention(own: Tensor, classes: Tensor) -> Tensor:
-            maps = sentinel.class_map(own, classes).relu()
+        def like_raw(maps: Tensor) -> Tensor:
+            cells = own_maps[0].shape[1:]
             return maps if maps.shape[1:] == cells else interpolate(maps[:, None], cells, mode="bilinear")[:, 0]
 
-        view_logits = [sentinel.logits(own) for own in features.values()]
-        view_maps = [
-            normalise(attention(own, logits.argmax(1)))
-            for own, logits in zip(features.values(), view_logits, strict=True)
-        ]
-        if self.ensemble is None and self.view in features:
-            logits, heatmap = (each[list(features).index(self.view)] for each in (view_logits, view_maps))
+        view_maps = [normalise(like_raw(maps)) for maps in own_maps]
+        if self.ensemble is None and self.view in looks:
+            logits, heatmap = (each[list(looks).index(self.view)] for each in (view_logits, view_maps))
         else:
-            deciding = self.ensemble or Ensemble([sentinel], [1])
-            members = deciding.features(VIEWS[self.view](prepared))
-            logits = deciding.logits(members)
-            heatmap = normalise(deciding.class_map(members, logits.argmax(1)).relu())
+            seen = (
+                self.prepared(reframed(images, self.second) if second is None else second) if self.second else prepared
+            )
+            logits, class_map = (self.ensemble or self.sentinel).look(VIEWS[self.view](seen))
+            heatmap = normalise(class_map(logits.argmax(1)).relu())
         # The FPAS+ANL paper compares attention with the clean image's, which a service does not have. The cleaned view
         # stands in for that image.
-        classes = self.attended_class(logits, view_logits)
-        seen, reference = (attention(own, classes) for own in list(features.values())[:2])
+        attended = self.attended_view()
+        classes = (logits if attended is None else view_logits[attended]).argmax(1)
+        seen, reference = (
+            like_raw(own_maps[place] if place == attended else look.class_map(classes).relu())
+            for place, look in enumerate(list(looks.values())[:2])
+        )
         shift, attenuation = attention_shift(reference, seen), attention_attenuation(reference, seen)
         signals = self.signals(images, answer=logits, sentinel=view_logits, shift=shift, attenuation=attenuation)
         stacked = torch.stack(view_logits, 1), torch.stack(view_maps, 1)
@@ -112,10 +124,13 @@ class Defence(nn.Module, ABC):
         batches = [self.analyse(batch) for batch in batches_of(images, title)]
         return Analysis(*map(torch.cat, zip(*batches, strict=True)))
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The outputs of the graph, in the order of `steadygaze.runtime.runners.Reading`."""
-        images = to_images(pixels)
-        analysis, detector = self.analyse(images), self.detector
+        images, *second = map(to_images, inputs)
+        return self.reading(images, self.analyse(images, *second))
+
+    def reading(self, images: Tensor, analysis: Analysis) -> tuple[Tensor, ...]:
+        detector = self.detector
         # A network is as confident on a blank image as on any other, so the logits are scaled down at low contrast.
         contrast = (images - images.mean((2, 3), keepdim=True)).square().mean((1, 2, 3)).sqrt()
         evidence = (contrast / FAINT_CONTRAST).clamp(1e-2, 1.0)[:, None]
@@ -136,8 +151,8 @@ class FusedDefence(Defence):
 
     def __init__(
         self,
-        sentinel: Network,
-        members: Sequence[Network],
+        sentinel: BaseNetwork,
+        members: Sequence[BaseNetwork],
         votes: Sequence[float],
         view: View,
         *,
@@ -149,16 +164,12 @@ class FusedDefence(Defence):
         self.purifier, self.residual, self.detector = purifier, residual, FusedDetector().requires_grad_(False)
         self.eval()
 
-    def view_features(self, images: Tensor) -> dict[str, Tensor]:
-        purified = self.purifier(images)
-        if isinstance(self.sentinel, HiddenHeadNetwork):
-            # Its hidden layers take only one size.
-            purified = interpolate(purified, images.shape[2:], mode="bilinear")
-        return {"raw": self.sentinel.features(images), "purified": self.sentinel.features(purified)}
+    def views(self, images: Tensor) -> dict[str, Tensor]:
+        return {"raw": images, "purified": self.purifier(images)}
 
-    def attended_class(self, logits: Tensor, view_logits: list[Tensor]) -> Tensor:
-        """The class that is likeliest to be the true one if the image was attacked."""
-        return (logits if self.ensemble else view_logits[1]).argmax(1)
+    def attended_view(self) -> int | None:
+        """Whichever label is likeliest to be the true one if the image was attacked."""
+        return None if self.ensemble else 1
 
     def signals(self, images: Tensor, **evidence: Any) -> Tensor:
         return fused_signals(residual=self.residual(images), **evidence)
@@ -168,15 +179,20 @@ class ThreeViewDefence(Defence):
     """The flag compares the sentinel on the raw, the smoothed and the squeezed view."""
 
     def __init__(
-        self, sentinel: Network, members: Sequence[Network], votes: Sequence[float], view: View, *, stretches: bool
+        self,
+        sentinel: BaseNetwork,
+        members: Sequence[BaseNetwork],
+        votes: Sequence[float],
+        view: View,
+        *,
+        stretches: bool,
     ) -> None:
         super().__init__(sentinel, members, votes, view, stretches=stretches)
         self.detector = Detector(len(THREE_VIEW_SIGNALS)).requires_grad_(False)
         self.eval()
 
-    def view_features(self, images: Tensor) -> dict[str, Tensor]:
-        together = self.sentinel.features(torch.cat([VIEWS[name](images) for name in VIEW_NAMES]))
-        return dict(zip(VIEW_NAMES, together.unflatten(0, (len(VIEW_NAMES), -1)).unbind(), strict=True))
+    def views(self, images: Tensor) -> dict[str, Tensor]:
+        return {name: VIEWS[name](images) for name in VIEW_NAMES}
 
     def signals(self, images: Tensor, **evidence: Any) -> Tensor:
         raw = self.prepared(images)

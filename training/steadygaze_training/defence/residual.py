@@ -4,8 +4,6 @@ Adversarial perturbations leave patterns there that cameras, scalers and codecs 
 classes, so one set of weights serves every bundle.
 """
 
-from importlib.resources import files
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -13,7 +11,6 @@ from safetensors.torch import load
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, conv2d
 
-SHIPPED_WEIGHTS = Path(str(files("steadygaze_models") / "residual.safetensors"))
 LAYERS = ((16, 1), (32, 2), (48, 2), (64, 2), (64, 1))
 """Each 3 × 3 convolution's width and stride."""
 WINDOW = 6

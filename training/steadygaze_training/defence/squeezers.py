@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, pad
 
-from steadygaze.manifest import View
+from steadygaze.imaging.framing import seen_region
+from steadygaze.manifest import InputRule, View
+from steadygaze_training.graphs.shell import reduction_matrix
 
 STRETCH_TAIL = 0.03
 STRETCH_RANGE = 0.65
@@ -20,11 +22,11 @@ STRETCH_MAX_GAIN = 4.0
 
 def median(images: Tensor, window: Literal[2, 3]) -> Tensor:
     """A median filter on each channel, built from min and max alone. It matches SciPy's with mirrored borders."""
-    height, width = images.shape[2:]
     padded = pad(images, (1, window - 2, 1, window - 2), mode="replicate")
-    rows = _sort([padded[:, :, top : top + height] for top in range(window)])
+    shifts = [slice(start, start + 1 - window or None) for start in range(window)]
+    rows = _sort([padded[:, :, shift] for shift in shifts])
     # Sorting the columns and then the rows leaves each window's median on its anti-diagonal.
-    ranked = [_sort([row[..., left : left + width] for left in range(window)]) for row in rows]
+    ranked = [_sort([row[..., shift] for shift in shifts]) for row in rows]
     return _sort([ranked[rank][window - 1 - rank] for rank in range(window)])[1]
 
 
@@ -92,23 +94,36 @@ VIEWS: dict[View, Callable[[Tensor], Tensor]] = {
 }
 
 
+def reframed(images: Tensor, rule: InputRule | None) -> Tensor:
+    """A differentiable copy of what the service makes of square uploads under `rule`."""
+    side = images.shape[-1]
+    if rule is None or side == rule.size:
+        return images
+    left, _, extent, _ = seen_region((side, side), rule)
+    start, scaled = round(left * rule.size / extent), round(side * rule.size / extent)
+    whole = interpolate(
+        images, scaled, mode="bilinear" if rule.interpolation == "bilinear" else "bicubic", antialias=True
+    )
+    return squeeze_bits(whole[..., start : start + rule.size, start : start + rule.size].clamp(0, 1), 8)
+
+
 class Purifier(nn.Module):
     """Makes the purified view: smoothing, and then a lower bit depth.
 
     A photo is smoothed by an antialiased reduction to `reduced` px. That undoes more attacks than a median filter,
     and the network then needs a fraction of the time. An image that is too small to reduce gets the 3 × 3 median.
+    With `enlarges`, the view is scaled up again, for a network that needs its own size.
     """
 
     reduction: Tensor
 
-    def __init__(self, size: int, reduced: int) -> None:
+    def __init__(self, size: int, reduced: int, *, enlarges: bool = False) -> None:
         super().__init__()
-        self.size = reduced
-        # As matrix products the scaling runs fast in ONNX Runtime, and on a GPU too.
-        matrix = interpolate(torch.eye(size)[None, None], (size, reduced), mode="bilinear", antialias=True)[0, 0]
-        self.register_buffer("reduction", matrix, persistent=False)
+        self.size, self.enlarges = reduced, enlarges
+        self.register_buffer("reduction", torch.from_numpy(reduction_matrix(size, reduced)), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         if self.size == len(self.reduction):
             return squeeze_bits(median(images, 3), 5)
-        return squeeze_bits(self.reduction.T @ (images @ self.reduction), 6)
+        view = squeeze_bits(self.reduction.T @ (images @ self.reduction), 6)
+        return interpolate(view, images.shape[2:], mode="bilinear") if self.enlarges else view

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from steadygaze.errors import ParameterError
 from steadygaze_training.attacks.patches import Patches
 from steadygaze_training.choices import GROUPS, Group
 from steadygaze_training.evaluation import sections
@@ -30,10 +31,14 @@ def evaluate(
     surrogates: Sequence[Surrogate] = (),
     patches: Patches | None = None,
     seed: int = 0,
+    needs_weights: bool = False,
 ) -> Report:
     bundle, rate = served.bundle, served.false_alarm_rate
     plan = Plan(served, effort, surrogates, patches)
     trials = [trial for group in GROUPS if group in {*groups, "harmless"} for trial in plan.trials(group)]
+    impossible = [group for group in plan.without_gradients if group != "patch"]
+    if impossible and (len(trials) == len(plan.trials("harmless")) or (needs_weights and "weights" in impossible)):
+        raise ParameterError(f"the attacks that you ask for need gradients, and {served.no_gradients}")
     (out / TRIALS_FOLDER).mkdir(parents=True, exist_ok=True)
     summary = Summary(_run(TrialRunner(served, sample, out / TRIALS_FOLDER, seed), trials), effort.budget)
     setting: Row = {
@@ -56,14 +61,14 @@ def evaluate(
         *sections.sweeps(summary, effort.steps),
         sections.parts(summary, served, sample),
         sections.cost(served, sample),
-        *sections.galleries(summary, sample, bundle.manifest.labels),
+        *sections.galleries(summary, sample, bundle.manifest),
     ]
     return Report(
         f"Evaluation of {bundle.name}",
         setting,
         blocks,
-        sections.headlines(summary),
-        warnings=[*sample.warnings(bundle), *summary.hidden_gradients()],
+        sections.headlines(summary, partial="weights" in impossible),
+        warnings=[*sample.warnings(bundle), *summary.hidden_gradients(), *_untested(served, impossible)],
         left_out=list(_left_out(served, effort, groups, surrogates=bool(surrogates), patches=bool(patches))),
     )
 
@@ -85,6 +90,15 @@ def _run(runner: TrialRunner, trials: list[Trial]) -> dict[Trial, Outcome]:
             bar.set_description_str(str(trial))
             outcomes[trial] = runner.run(trial, advance)
     return outcomes
+
+
+def _untested(served: Target, impossible: Sequence[Group]) -> Iterator[str]:
+    if impossible:
+        white_box = "FGSM, PGD, DeepFool, C&W, DDN, AutoAttack, optimised patches and " * ("weights" in impossible)
+        yield (
+            f"The groups {', '.join(impossible)} did not run, so the figures flatter the model: {served.no_gradients}. "
+            f"They hold {white_box}the adaptive attack."
+        )
 
 
 def _left_out(

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
+import numpy as np
 from torch import Tensor
 
+from steadygaze.errors import NoGradientsError
 from steadygaze.manifest import VIEW_NAMES
 from steadygaze_training.attacks.adaptive import AdaptiveAttack
 from steadygaze_training.attacks.autoattack import AutoAttack, Square
@@ -18,13 +20,14 @@ from steadygaze_training.attacks.deepfool import DeepFool
 from steadygaze_training.attacks.gradient import FGSM, PGD
 from steadygaze_training.attacks.iterative import MIFGSM
 from steadygaze_training.attacks.patches import CrossedPatches, Patches, patch_budget
+from steadygaze_training.batches import to_images, to_pixels
 from steadygaze_training.choices import Group
+from steadygaze_training.data.harmless import each_image, recompressed
 from steadygaze_training.defence.squeezers import add_noise, squeeze_bits
 from steadygaze_training.evaluation.resizing import SPARSE_FACTOR, HiddenImage, behind_scaling, enlarge
 from steadygaze_training.evaluation.surrogates import Surrogate
 from steadygaze_training.evaluation.target import Target
 from steadygaze_training.evaluation.trials import Trial
-from steadygaze_training.export.fitting import recompress
 from steadygaze_training.size_profiles import profile_for
 
 HUGE = Budget("linf", 64 / 255)
@@ -63,15 +66,29 @@ def _scaled(gain: float, noise: float, images: Tensor) -> Tensor:
     return squeeze_bits(add_noise(gain * images, noise / 255), 8)
 
 
+def _as_jpeg(images: Tensor) -> Tensor:
+    pixels = each_image(partial(recompressed, quality=75), to_pixels(images), np.random.default_rng(0))
+    return to_images(pixels).to(images.device)
+
+
 class Plan:
     def __init__(
         self, served: Target, effort: Effort, surrogates: Sequence[Surrogate], patches: Patches | None
     ) -> None:
-        self._served, self._defence, self._effort = served, served.defence, effort
+        self._served, self._effort = served, effort
+        self.without_gradients: list[Group] = []
+        """The groups of which some trials have been left out for want of gradients."""
         self._surrogates, self._patches, self._size = surrogates, patches, served.bundle.manifest.input.size
 
     def trials(self, group: Group) -> list[Trial]:
-        return [replace(trial, group=group) for trial in getattr(self, f"_{group}")()]
+        """Without gradients, only those that need none. Each group has them first."""
+        trials = []
+        try:
+            for trial in getattr(self, f"_{group}")():
+                trials.append(replace(trial, group=group))
+        except NoGradientsError:
+            self.without_gradients.append(group)
+        return trials
 
     def _trial(self, aim: str, model: Model, attack: Attack, *, few: bool = False, cost: float = 1) -> Trial:
         images, steps = self._effort.few if few else self._effort.images, getattr(attack, "steps", 1)
@@ -79,17 +96,23 @@ class Plan:
         return Trial("weights", aim, model, attack, images, 2.5 * cost * passes)
 
     def _white_box(self, attack: Attack, *, few: bool = False) -> Trial:
-        trial = self._trial("the networks that decide", self._defence.answer_logits, attack, few=few)
+        trial = self._trial("the networks that decide", self._served.answer_logits, attack, few=few)
         return replace(trial, spares_wrong=True)
 
     def _harmless(self) -> Iterator[Trial]:
         changes: dict[str, Callable[[Tensor], Tensor]] = {
-            "Saved as JPEG of quality 75": partial(recompress, quality=75),
+            "Saved as JPEG of quality 75": _as_jpeg,
             "Gaussian noise of 3 levels": partial(_scaled, 1, 3),
             "Gaussian noise of 8 levels": partial(_scaled, 1, 8),
             f"Darkened ×{DARKNESS}": partial(_scaled, DARKNESS, 0),
         }
-        clean = Trial("harmless", CLEAN, self._defence.sentinel, None, self._effort.images)
+        clean = Trial(
+            "harmless",
+            CLEAN,
+            self._served.sentinel_logits if self._served.no_gradients else self._served.defence.sentinel,
+            None,
+            self._effort.images,
+        )
         yield clean
         for name, change in changes.items():
             yield replace(clean, aim=name, prepare=change, comparable=False)
@@ -104,8 +127,8 @@ class Plan:
 
     def _unaware(self) -> Iterator[Trial]:
         profile, steps = profile_for(self._size), self._effort.steps
-        cost = 1 if self._defence.ensemble is None else 0.2
-        trial = partial(self._trial, "the undefended network", self._defence.sentinel_logits, cost=cost)
+        cost = 1 if self._served.defence.ensemble is None else 0.2
+        trial = partial(self._trial, "the undefended network", self._served.defence.sentinel_logits, cost=cost)
         yield trial(FGSM(LOUD))
         yield trial(PGD(LOUD, steps), few=profile.loud_pgd_is_slow)
         yield trial(PGD(profile.faint, 2 * steps))
@@ -134,6 +157,7 @@ class Plan:
 
     def _everything(self) -> Iterator[Trial]:
         served, budget, steps = self._served, self._effort.budget, self._effort.steps
+        model = behind_scaling(served.defence.answer_logits, self._size)
 
         def evading(
             aim: str, attack: AdaptiveAttack, model: Model = served.differentiable, *, few: bool = True
@@ -151,16 +175,15 @@ class Plan:
         # Enlarging an image and scaling it down again already changes it by more than a usual budget, so these trials
         # do not count as within the budget.
         yield replace(scaling, prepare=partial(enlarge, factor=2), arrival="photo", comparable=False, part=25)
-        model = behind_scaling(self._defence.answer_logits, self._size)
         hidden = self._trial(f"an upload of {SPARSE_FACTOR} times the size", model, HiddenImage(), few=True)
         yield replace(
             hidden, prepare=partial(enlarge, factor=SPARSE_FACTOR), arrival="photo", comparable=False, part=25
         )
 
     def _patch(self) -> Iterator[Trial]:
-        model, effort = self._defence.answer_logits, self._effort
+        effort = self._effort
         if self._patches:
-            yield replace(self._trial("no model", model, self._patches), made_from=self._patches.digest)
+            yield replace(self._trial("no model", self._served.logits, self._patches), made_from=self._patches.digest)
         if effort.images > 1:
             attack = CrossedPatches(patch_budget(self._size), 8 * effort.steps)
             yield replace(self._white_box(attack), passes=10, part=effort.images, spares_wrong=False)
@@ -174,7 +197,7 @@ class Plan:
 
     def _parts(self) -> Iterator[Trial]:
         """Attack each network on its own, and then the defence with the label computed from each view in turn."""
-        defence, attack = self._defence, PGD(self._effort.budget, self._effort.steps)
+        defence, attack = self._served.defence, PGD(self._effort.budget, self._effort.steps)
         yield self._trial("the sentinel alone", defence.sentinel_logits, attack, few=True, cost=0.3)
         stored = self._served.bundle.manifest.members
         for number, member in enumerate(defence.ensemble.members if defence.ensemble else []):

@@ -1,13 +1,14 @@
 """Uploads whose size differs from the model's input: to reach the `photo` calibration, or to attack the resizing."""
 
 from dataclasses import dataclass
-from itertools import count
+from itertools import product
 
 import numpy as np
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from steadygaze.imaging.decode import Pixels
+from steadygaze.imaging.framing import seen_region
 from steadygaze.manifest import InputRule
 from steadygaze_training.attacks.base import Budget, Model
 from steadygaze_training.defence.squeezers import squeeze_bits
@@ -15,14 +16,21 @@ from steadygaze_training.defence.squeezers import squeeze_bits
 SPARSE_FACTOR = 4
 
 
+def border_for(rule: InputRule) -> tuple[tuple[int, int], tuple[int, int]] | None:
+    """The rows and columns to add around a square of the model's size, so that the service crops just those away."""
+    side = rule.size
+    for extra, wider in product(range(side), range(3)):
+        # An upload of exactly the model's size gets the `native` calibration, so there must be some border.
+        left, top, width, height = seen_region((side + extra + wider, side + extra), rule)
+        if extra + wider and (width, height) == (side, side) and min(left, top) >= 0 and not left % 1 + top % 1:
+            return (int(top), extra - int(top)), (int(left), extra + wider - int(left))
+    return None
+
+
 def framed(squares: Pixels, rule: InputRule) -> Pixels:
     """Add the border that the service crops away, so that it sees exactly `squares` but treats each as a photo."""
-    side = squares.shape[1]
-    border = next(extra for extra in count() if round((side + extra) * rule.crop_fraction) >= side)
-    before = border // 2
-    # An upload of exactly the model's size gets the `native` calibration, so add a column even if nothing is cropped.
-    rows, columns = (before, border - before), (before, border - before or 1)
-    return np.pad(squares, ((0, 0), rows, columns, (0, 0)), mode="edge")
+    border = border_for(rule)
+    return np.pad(squares, ((0, 0), *border, (0, 0)), mode="edge") if border else squares
 
 
 def enlarge(images: Tensor, factor: int) -> Tensor:

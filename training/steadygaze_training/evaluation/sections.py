@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from sklearn.metrics import auc
 
+from steadygaze.manifest import Manifest
 from steadygaze.runtime.runners import Floats
 from steadygaze_training.attacks.gradient import PGD
 from steadygaze_training.batches import in_batches
+from steadygaze_training.devices import torch_device
 from steadygaze_training.evaluation.cost import arithmetic, milliseconds
 from steadygaze_training.evaluation.sample import Sample
 from steadygaze_training.evaluation.summary import ATTACKERS, Summary
@@ -143,7 +145,7 @@ def sweeps(summary: Summary, steps: int) -> Iterator[ReportBlock]:
 def parts(summary: Summary, served: Target, sample: Sample) -> Table:
     rows: list[Row] = []
     for trial, outcome in summary.of("parts").items():
-        images, labels = sample.tensors(served.defence.device, slice(trial.images))
+        images, labels = sample.tensors(torch_device(), slice(trial.images))
         rows.append(
             {
                 "part": trial.aim[0].upper() + trial.aim[1:],
@@ -156,14 +158,17 @@ def parts(summary: Summary, served: Target, sample: Sample) -> Table:
     return Table("parts", "Each network alone, and each view deciding", note, rows)
 
 
-def galleries(summary: Summary, sample: Sample, labels: list[str]) -> Iterator[Gallery]:
+def galleries(summary: Summary, sample: Sample, manifest: Manifest) -> Iterator[Gallery]:
+    labels = manifest.labels
+
     def card(trial: Trial, outcome: Outcome, index: int) -> Card:
         seen, answers = outcome.pictures[index], outcome.answers
         pictures = {
             "Clean": thumbnail(sample.images.pixels[index]),
             "Attacked": thumbnail(seen),
-            "Its map": mapped(seen, answers.heatmap[index]),
         }
+        if manifest.maps:
+            pictures["Its map"] = mapped(seen, answers.heatmap[index])
         flag = "flagged" if answers.flagged[index] else "not flagged"
         verdict = f"{labels[outcome.truth[index]]} → {labels[answers.label[index]]}, {flag}"
         return Card(f"{verdict}. {trial}. {sample.images.paths[index].name}", pictures)
@@ -186,8 +191,8 @@ def galleries(summary: Summary, sample: Sample, labels: list[str]) -> Iterator[G
     yield Gallery("Failures", "Right when clean, and wrong and unflagged when attacked. Smaller changes first.", cards)
 
 
-def headlines(summary: Summary) -> list[Headline]:
-    within = f"at the worst of all attacks within {summary.budget}"
+def headlines(summary: Summary, *, partial: bool) -> list[Headline]:
+    within = f"at the worst of {'only the weak attacks that ran' if partial else 'all attacks'} within {summary.budget}"
     beyond = "wrong and unflagged with larger budgets, patches and dark copies too"
     any_size = summary.worst(ATTACKERS, bounded=False) | summary.worst()
     found = [
@@ -207,7 +212,7 @@ def headlines(summary: Summary) -> list[Headline]:
 
 def cost(served: Target, sample: Sample) -> Table:
     pixels = sample.images.pixels[:1]
-    row = arithmetic(served.defence, torch.from_numpy(pixels).to(served.defence.device))
-    row["milliseconds"] = milliseconds(lambda: served.runner(pixels))
+    row = {} if served.no_gradients else arithmetic(served.defence, torch.from_numpy(pixels).to(torch_device()))
+    row["milliseconds"] = milliseconds(lambda: served.runner(*served.inputs(pixels)))
     note = "For one image, with all views, maps and the flag. The time is the served graph's, on one thread."
     return Table("cost", "Cost", note, [row])

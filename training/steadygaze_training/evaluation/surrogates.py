@@ -14,7 +14,7 @@ from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.defence.squeezers import stretch
 from steadygaze_training.devices import accelerated
 from steadygaze_training.importing.labels import folder_aliases
-from steadygaze_training.importing.sources import open_network
+from steadygaze_training.importing.opening import open_network
 
 SHIPPED_SURROGATES = Path(str(files(__package__) / "shipped_surrogates"))
 

@@ -1,7 +1,7 @@
 """The target of an evaluation: a bundle's exported graph and calibrated flag, run as the service runs them."""
 
-import math
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +12,21 @@ from torch import Tensor
 from steadygaze.bundles.bundle import Bundle
 from steadygaze.bundles.offline import checked_runner, read_all
 from steadygaze.defaults import DeviceChoice
+from steadygaze.errors import NoGradientsError
 from steadygaze.imaging.convert import as_file
 from steadygaze.imaging.decode import Pixels, decode
+from steadygaze.imaging.framing import inputs_of
 from steadygaze.inference.verdict import Judge
 from steadygaze.manifest import Arrival
 from steadygaze.runtime.devices import open_on
 from steadygaze.runtime.runners import Floats, open_runner
+from steadygaze_training.attacks.base import Model
 from steadygaze_training.batches import Classes, to_pixels
-from steadygaze_training.defence.loading import load_defence
+from steadygaze_training.defence.loading import load_defence, load_members
+from steadygaze_training.defence.model import Defence
+from steadygaze_training.defence.squeezers import reframed
 from steadygaze_training.devices import accelerated
+from steadygaze_training.evaluation.resizing import border_for
 
 Mask = NDArray[np.bool_]
 
@@ -50,23 +56,49 @@ class Target:
         self.bundle, self.false_alarm_rate = bundle, false_alarm_rate
         self.device, self.runner = open_on(device, lambda one: (one, checked_runner(bundle, one, open_runner)))
         self._judge = Judge(bundle, self.device)
-        self.defence = accelerated(load_defence(bundle, self.device))
-        """The same networks as the graph's, in PyTorch, so that attacks can take gradients."""
+        self.no_gradients: NoGradientsError | None = None
+        try:
+            self._defence = accelerated(load_defence(bundle, self.device))
+        except NoGradientsError as error:
+            self.no_gradients = error
         alarms: dict[Arrival, float] = {}
-        for arrival, scores in bundle.calibration.scores[self.device].items():
+        for arrival in bundle.calibration.counts:
             self._judge.check_rate(false_alarm_rate, arrival)
-            alarms[arrival] = sorted(scores)[-math.floor(false_alarm_rate * (len(scores) + 1) + 1e-9)]
-        self.laxest: Arrival = max(alarms, key=alarms.__getitem__)
+            alarms[arrival] = self._judge.threshold(false_alarm_rate, arrival)
+        manifest = bundle.manifest
+        # A border would change what members with a rule of their own see, and some rules crop no border away.
+        can_frame = manifest.second_input is None and border_for(manifest.input) is not None
+        self.laxest: Arrival = max(alarms, key=alarms.__getitem__) if can_frame else "native"
         """The calibration, `native` or `photo`, with the higher threshold, which is the one an attacker would pick."""
-        self._alarm = alarms[self.laxest]
+        self._alarm = self._judge.threshold(false_alarm_rate, self.laxest)
 
-    def receive(self, uploads: Pixels) -> tuple[Pixels, list[Arrival]]:
-        """Encode each image as a file and decode it as the service does. Return the pixels, and each calibration."""
-        pictures = [decode(as_file(upload), self.bundle.manifest.input) for upload in uploads]
-        return np.stack([picture.pixels for picture in pictures]), [picture.arrival for picture in pictures]
+    @property
+    def defence(self) -> Defence:
+        """The same networks as the graph's, in PyTorch, so that attacks can take gradients."""
+        if self.no_gradients:
+            raise self.no_gradients
+        return self._defence
 
-    def answer(self, pixels: Pixels, arrivals: Iterable[Arrival]) -> ServedResults:
-        reading = read_all(self.runner, pixels)
+    @cached_property
+    def answer_logits(self) -> Model:
+        """The networks that decide, in PyTorch. Those of `protect --robust` need no gradients from the sentinel."""
+        if not self.no_gradients or (members := load_members(self.bundle)) is None:
+            return self.defence.answer_logits
+        network, rule = accelerated(members), self.bundle.manifest.second_input
+        return lambda images: network(reframed(images, rule))
+
+    def inputs(self, squares: Pixels) -> tuple[Pixels, ...]:
+        return inputs_of(squares, self.bundle.manifest.second_input)
+
+    def receive(self, uploads: Pixels) -> tuple[tuple[Pixels, ...], list[Arrival]]:
+        """Encode each image as a file and decode it as the service does. Return the inputs, and each calibration."""
+        manifest = self.bundle.manifest
+        pictures = [decode(as_file(upload), manifest.input, manifest.second_input) for upload in uploads]
+        inputs = zip(*(picture.inputs for picture in pictures), strict=True)
+        return tuple(map(np.stack, inputs)), [picture.arrival for picture in pictures]
+
+    def answer(self, inputs: tuple[Pixels, ...], arrivals: Iterable[Arrival]) -> ServedResults:
+        reading = read_all(self.runner, *inputs)
         rate, views = self.false_alarm_rate, reading.view_probabilities
         flags = [self._judge.flag(reading.row(index), arrival, rate) for index, arrival in enumerate(arrivals)]
         decided = [self._judge.decided(reading.row(index), flag) for index, flag in enumerate(flags)]
@@ -86,11 +118,16 @@ class Target:
         """The graph's log-probabilities, which is all that a black-box attacker can see. They have no gradient."""
         return self.logits_and_alarm(images)[:, :-1]
 
+    def sentinel_logits(self, images: Tensor) -> Tensor:
+        """Like `logits`, for the sentinel's raw view."""
+        probabilities = read_all(self.runner, *self.inputs(to_pixels(images))).view_probabilities[:, 0]
+        return torch.from_numpy(np.log(probabilities.clip(1e-30))).to(images)
+
     def logits_and_alarm(self, images: Tensor) -> Tensor:
         """The graph's log-probabilities, plus a last column: the flag's score minus the `laxest` threshold."""
         if not len(images):
             return images.new_zeros(0, len(self.bundle.manifest.labels) + 1)
-        reading = read_all(self.runner, to_pixels(images))
+        reading = read_all(self.runner, *self.inputs(to_pixels(images)))
         columns = np.column_stack([np.log(reading.probabilities.clip(1e-30)), reading.score - self._alarm])
         return torch.from_numpy(columns).to(images)
 

@@ -19,6 +19,7 @@ from steadygaze_training.atomic_write import write_whole
 from steadygaze_training.attacks.base import Attack, Budget, Model, craft
 from steadygaze_training.batches import Classes, in_batches, to_pixels
 from steadygaze_training.choices import Group
+from steadygaze_training.devices import torch_device
 from steadygaze_training.evaluation.code_digest import code_digest
 from steadygaze_training.evaluation.resizing import framed
 from steadygaze_training.evaluation.sample import Sample
@@ -121,13 +122,13 @@ class TrialRunner:
 
     def _parts(self, trial: Trial) -> Iterator[slice]:
         size = trial.part
-        if self._served.defence.device.type == "cuda":
+        if torch_device().type == "cuda":
             size *= profile_for(self._served.bundle.manifest.input.size).gpu_part_factor
         return (slice(start, min(start + size, trial.images)) for start in range(0, trial.images, size))
 
     def _attempt(self, trial: Trial, part: slice) -> dict[str, NDArray[np.generic]]:
         served, rule = self._served, self._served.bundle.manifest.input
-        originals, labels = self._sample.tensors(served.defence.device, part)
+        originals, labels = self._sample.tensors(torch_device(), part)
         start = trial.prepare(originals) if trial.prepare else originals
         made = start.clone()
         if trial.attack:
@@ -137,10 +138,10 @@ class TrialRunner:
             budget = trial.attack.budget
             assert (budget.size(made - start) <= budget.radius + 1e-5).all(), f"{trial} broke its budget"
             uploads = to_pixels(made)
-            pixels, arrivals = served.receive(framed(uploads, rule) if trial.arrival == "photo" else uploads)
+            inputs, arrivals = served.receive(framed(uploads, rule) if trial.arrival == "photo" else uploads)
         else:
-            pixels, arrivals = to_pixels(made), self._sample.images.arrivals[part].tolist()
-        answers = served.answer(pixels, arrivals)
+            inputs, arrivals = served.inputs(to_pixels(made)), self._sample.images.arrivals[part].tolist()
+        answers = served.answer(inputs, arrivals)
         through = np.flatnonzero((answers.label != self._sample.truth[part]) & ~answers.flagged)
         # The failures worth showing are those that were classified correctly before the attack.
         turned = through[served.logits(originals[through]).argmax(1).cpu().numpy() == self._sample.truth[part][through]]
@@ -152,4 +153,4 @@ class TrialRunner:
             "l2": Budget("l2", 1).size(made - start),
         }
         arrays = {name: values.cpu().numpy() for name, values in measures.items()}
-        return answers._asdict() | arrays | {"shown": shown, "pictures": pixels[shown]}
+        return answers._asdict() | arrays | {"shown": shown, "pictures": inputs[0][shown]}

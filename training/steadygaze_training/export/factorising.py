@@ -10,14 +10,26 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import unfold
 
-from steadygaze_training.batches import batch_size
+from steadygaze.imaging.decode import Pixels
+from steadygaze_training.attacks.base import Budget, craft
+from steadygaze_training.attacks.gradient import FGSM
+from steadygaze_training.batches import batch_size, in_batches, to_images, to_pixels
+from steadygaze_training.data.harmless import degraded
+from steadygaze_training.defence.squeezers import VIEWS, stretch
+from steadygaze_training.devices import accelerated
+from steadygaze_training.export.plan import ExportPlan
+from steadygaze_training.graphs.network import NetworkGraph
+from steadygaze_training.graphs.shell import Weights, member_name
 from steadygaze_training.networks.base import Network
-from steadygaze_training.networks.factors import FactorisedConv
+from steadygaze_training.networks.ensemble import Ensemble
+from steadygaze_training.networks.factors import FactorisedConv, factors_of
 from steadygaze_training.networks.wide_resnet import ResidualBlock
+from steadygaze_training.tracing.networks import trace_network
 
 KEPT_SHARE = 0.52
 """The fraction of the multiplications to keep, in the convolutions that can be split."""
@@ -168,3 +180,29 @@ def factorise(network: Network, images: Tensor) -> Network:
                 block.residual[place] = _fit(layer, spectra[layer].directions[:rank], inputs, targets)
         exact, rough = wanted, each(block, rough)
     return light
+
+
+def factorised_members(plan: ExportPlan, pixels: Pixels) -> tuple[dict[str, NetworkGraph], Weights]:
+    """The members' graphs and their factors, which are fitted on clean, corrupted and attacked images.
+
+    The sentinel is left whole, because the flag depends on exactly how it responds to small perturbations.
+    """
+    networks = [member.checkpoint.network for member in plan.members if member.checkpoint]
+    members = [accelerated(network) for network in networks if isinstance(network, Network)]
+    if len(members) < len(plan.members) or plan.second_input:
+        return {}, {}
+    torch.manual_seed(plan.seed)
+    ensemble, size, device = Ensemble(members, plan.votes), pixels.shape[1], members[0].mean.device
+
+    def seen(images: Tensor) -> Tensor:
+        return VIEWS[plan.view](stretch(images) if plan.stretch else images)
+
+    clean = to_images(pixels).to(device)
+    mirrored = clean.flip(3)
+    classes = in_batches(ensemble, seen(mirrored)).argmax(1)
+    attacked = craft(FGSM(Budget("l2", size / 32)), lambda images: ensemble(seen(images)), mirrored, classes)
+    corrupted = to_images(degraded(to_pixels(mirrored), np.random.default_rng(plan.seed))).to(device)
+    light = [factorise(member, seen(torch.cat([clean, corrupted, attacked]))) for member in members]
+    factors = factors_of(nn.ModuleDict({"ensemble": Ensemble(light, plan.votes)}))
+    graphs = {member_name(index): trace_network(member, size) for index, member in enumerate(light)}
+    return graphs, {name: tensor.numpy() for name, tensor in factors.items()}

@@ -1,35 +1,28 @@
-"""Build each device's ONNX graph: the fastest candidate precision that keeps the PyTorch model's accuracy."""
+"""Choose each device's ONNX graph: the fastest precision that keeps the accuracy of the fp32 graph."""
 
-import copy
 import logging
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import onnx
-import torch
-from safetensors.torch import save
-from torch import Tensor, nn
+from numpy.typing import NDArray
 
 from steadygaze.bundles.offline import offline_runner, read_all
 from steadygaze.errors import BundleError
 from steadygaze.imaging.decode import Pixels
+from steadygaze.imaging.framing import inputs_of
 from steadygaze.manifest import Comparison, Device, Graph, Precision
-from steadygaze_training.attacks.base import Budget, craft
-from steadygaze_training.attacks.gradient import FGSM
-from steadygaze_training.batches import Classes, in_batches, to_images, to_pixels
-from steadygaze_training.defence.model import Defence
-from steadygaze_training.defence.squeezers import VIEWS
-from steadygaze_training.export.factorising import factorise
-from steadygaze_training.export.fitting import degrade
-from steadygaze_training.export.fp16 import to_fp16
-from steadygaze_training.export.quantising import quantised
-from steadygaze_training.export.tracing import trace
-from steadygaze_training.networks.ensemble import Ensemble
-from steadygaze_training.networks.factors import apply_factors, factors_of
-from steadygaze_training.size_profiles import profile_for
+from steadygaze.runtime.runners import Runner
+from steadygaze_training.data.harmless import degraded
+from steadygaze_training.export.assembly import Assembly
+from steadygaze_training.export.plan import ExportPlan, Split
+from steadygaze_training.graphs.shell import LARGEST_SMALL_SIZE, Weights
+from steadygaze_training.precision.fp16 import to_fp16
+from steadygaze_training.precision.int8_convolutions import with_int8_convolutions
+from steadygaze_training.precision.int8_products import with_int8_products
 
 MOST_ACCURACY_LOST = 0.01
 FACTORISED_SAME_LABEL = 0.98
@@ -44,103 +37,114 @@ log = logging.getLogger(__name__)
 class Candidate:
     precision: Precision
     model: onnx.ModelProto
-    factors: dict[str, Tensor] = field(default_factory=dict)
-
-
-def range_images(pixels: Pixels) -> Pixels:
-    """The images that set the int8 ranges: clean ones, and their harmlessly changed copies."""
-    clean = pixels[:RANGE_IMAGES]
-    return np.concatenate([clean, to_pixels(degrade(to_images(clean)))])
+    factors: Weights = field(default_factory=dict)
 
 
 class GraphMaker:
     """Builds and checks the graphs. Some images set the int8 ranges and the factors, and the rest test the result."""
 
-    def __init__(self, defence: Defence, pixels: Pixels, *, truth: Classes, factorise: bool) -> None:
-        """Images whose `truth` is -1 have no label, so they can only tune."""
-        tuning, self._size = min(TUNING_IMAGES, len(pixels) // 3), pixels.shape[1]
-        compared = tuning + np.flatnonzero(truth[tuning:] >= 0)
-        self._defence, self._tuning = defence, pixels[:tuning]
-        self._pixels, self._truth = pixels[compared], truth[compared]
-        self._factorise = factorise and tuning == TUNING_IMAGES and profile_for(self._size).can_factorise
-        self._full = trace(defence, self._size)
-        self._expected: list[Classes] = []
-        """PyTorch's labels for the images, and then for each set of shifted copies that has been needed."""
+    def __init__(self, plan: ExportPlan, split: Split, assembly: Assembly) -> None:
+        tuning, self._size = min(TUNING_IMAGES, len(split.fit) // 3), plan.sentinel.input.size
+        compared = tuning + np.flatnonzero(split.truth[tuning:] >= 0)
+        self._plan, self._assembly, self._tuning = plan, assembly, split.fit.pixels[:tuning]
+        self._inputs, self._truth = split.fit.take(compared).inputs, split.truth[compared]
+        self._full = assembly.graph()
+        self._reference = offline_runner(self._full.SerializeToString(), "cpu", self._size)
+        self._expected: list[NDArray[np.int64]] = []
+        """The fp32 graph's labels for the images, and then for each set of shifted copies that has been needed."""
 
-    def write(self, device: Device, folder: Path) -> Graph:
+    def choose(self, device: Device) -> tuple[Graph, Candidate]:
         rejected: list[Comparison] = []
-        for candidate in self._candidates(device):
-            content = candidate.model.SerializeToString()
-            found = self._compare(candidate, content, device)
-            summary = (
-                f"{device}, {found.form}: {found.accuracy:.1%} right on {found.images:,} images, against "
-                f"PyTorch's {found.pytorch_accuracy:.1%}; the same label on {found.same_label:.1%}"
-            )
-            if fault := _fault(found):
+        for precision, make in self._candidates(device):
+            log.info("making the %s graph in %s", device, precision)
+            try:
+                if (candidate := make()) is None:
+                    continue
+                found, fault = self._compare(candidate, device)
+            except (MemoryError, OSError):
+                raise
+            except Exception as error:
+                # The converters and ONNX Runtime raise every kind of exception for a network that they cannot take.
+                log.warning("the network cannot take %s (%s)", precision, textwrap.shorten(repr(error), 200))
+                continue
+            summary = f"{device}, {found.form}: {found.same_label:.1%} of {found.images:,} labels are as in fp32"
+            if found.accuracy is not None:
+                summary += f"; accuracy {found.accuracy:.1%} against {found.pytorch_accuracy:.1%}"
+            if fault:
                 log.warning("%s. That %s, so a higher precision is used.", summary, fault)
                 rejected.append(found)
                 continue
             log.info(summary)
             factors = f"{device}-factors.safetensors" if candidate.factors else None
-            graph = Graph(file=f"{device}.onnx", factors=factors, comparison=found, rejected=rejected)
-            (folder / graph.file).write_bytes(content)
-            if factors:
-                (folder / factors).write_bytes(save(candidate.factors))
-            return graph
-        raise BundleError(f"no {device} graph computes what PyTorch does; these networks cannot be exported")
+            return Graph(file=f"{device}.onnx", factors=factors, comparison=found, rejected=rejected), candidate
+        raise BundleError(f"no {device} graph gives finite answers; these networks cannot be exported")
 
-    def _candidates(self, device: Device) -> Iterator[Candidate]:
+    def _candidates(self, device: Device) -> Iterator[tuple[Precision, Callable[[], Candidate | None]]]:
         if device == "cuda":
-            yield Candidate("fp16", to_fp16(self._full))
+            yield "fp16", lambda: Candidate("fp16", to_fp16(self._full))
         else:
-            ranges = range_images(self._tuning)
-            if self._factorise and (factors := self._factors()):
-                light = copy.deepcopy(self._defence)
-                apply_factors(light, factors)
-                yield Candidate("int8", quantised(trace(light, self._size), ranges), factors)
-            yield Candidate("int8", quantised(self._full, ranges))
-        yield Candidate("fp32", self._full)
+            plan = self._plan
+            # Factorising holds a layer's output for all the tuning images in memory.
+            if (
+                plan.factorise
+                and plan.members
+                and len(self._tuning) == TUNING_IMAGES
+                and self._size <= LARGEST_SMALL_SIZE
+            ):
+                yield "int8", self._factorised
+            yield "int8", lambda: self._int8(self._full, {})
+        yield "fp32", lambda: Candidate("fp32", onnx.load_from_string(self._full.SerializeToString()))
 
-    def _factors(self) -> dict[str, Tensor]:
-        """Factorise the members, using clean, corrupted and attacked images.
+    def _int8(self, full: onnx.ModelProto, factors: Weights) -> Candidate | None:
+        clean = self._tuning[:RANGE_IMAGES]
+        pixels = np.concatenate([clean, degraded(clean, np.random.default_rng(self._plan.seed))])
+        inputs = inputs_of(pixels, self._plan.second_input)
+        model = with_int8_convolutions(with_int8_products(full, *inputs), *inputs)
+        return None if model is full else Candidate("int8", model, factors)
 
-        The sentinel is left whole, because the flag depends on exactly how it responds to small perturbations.
-        """
-        defence = self._defence
-        if defence.ensemble is None:
-            return {}
-        log.info("factorising the members")
-        clean = to_images(self._tuning).to(defence.device)
-        mirrored = clean.flip(3)
-        classes = defence.analyse_all(mirrored).logits.argmax(1)
-        attacked = craft(FGSM(Budget("l2", self._size / 32)), defence.answer_logits, mirrored, classes)
-        images = VIEWS[defence.view](defence.prepared(torch.cat([clean, degrade(mirrored), attacked])))
-        members = [factorise(member, images) for member in defence.ensemble.members]
-        return factors_of(nn.ModuleDict({"ensemble": Ensemble(members, defence.ensemble.shares)}))
+    def _factorised(self) -> Candidate | None:
+        from steadygaze_training.export.factorising import factorised_members
 
-    def _compare(self, candidate: Candidate, content: bytes, device: Device) -> Comparison:
-        runner = offline_runner(content, device, self._size)
-        found, expected = [], self._expected
-        for pixels in _with_shifted_copies(self._pixels):
-            reading = read_all(runner, pixels, title=f"checking the {candidate.precision} graph")
-            finite = np.all([np.isfinite(output).reshape(len(output), -1).all(1) for output in reading], axis=0)
-            found.append(np.where(finite, reading.probabilities.argmax(1), -1))
-            if len(expected) < len(found):
-                logits = in_batches(self._defence.answer_logits, to_images(pixels).to(self._defence.device))
-                expected.append(logits.argmax(1).cpu().numpy())
+        graphs, factors = factorised_members(self._plan, self._tuning)
+        return self._int8(self._assembly.graph(graphs), factors) if factors else None
+
+    def _compare(self, candidate: Candidate, device: Device) -> tuple[Comparison, str | None]:
+        """How the candidate did, and why it will not do, if so."""
+        runner = offline_runner(candidate.model.SerializeToString(), device, self._size)
+        found: list[NDArray[np.int64]] = []
+        expected = self._expected
+        for inputs in zip(*map(_with_shifted_copies, self._inputs), strict=True):
+            if len(expected) <= len(found):
+                expected.append(_labels(self._reference, inputs, "fp32"))
+            exact = candidate.precision == "fp32"
+            found.append(expected[len(found)] if exact else _labels(runner, inputs, candidate.precision))
             # With a hundred images, two near ties can exceed the one-point limit by chance. So while any label differs,
             # shifted copies are compared too, until there are enough images to tell chance from a real loss.
-            if len(found) * len(pixels) >= ENOUGH_COMPARED or np.array_equal(found, expected[: len(found)]):
+            if len(found) * len(self._truth) >= ENOUGH_COMPARED or np.array_equal(found, expected[: len(found)]):
                 break
-        classes, pytorch = np.array(found), np.array(expected[: len(found)])
-        return Comparison(
+        classes, reference = np.array(found), np.array(expected[: len(found)])
+        accuracy, best = (float((one == self._truth).mean()) for one in (classes, reference))
+        comparison = Comparison(
             precision=candidate.precision,
             factorised=bool(candidate.factors),
             images=classes.size,
-            accuracy=float((classes == self._truth).mean()),
-            pytorch_accuracy=float((pytorch == self._truth).mean()),
-            same_label=float((classes == pytorch).mean()),
+            accuracy=None if self._plan.model_labelled else accuracy,
+            pytorch_accuracy=None if self._plan.model_labelled else best,
+            same_label=float((classes == reference).mean()),
         )
+        faults = {
+            "has outputs that are not finite": (classes < 0).any(),
+            "loses more than one point": best - accuracy > MOST_ACCURACY_LOST + 1e-9,
+            "changes too many labels": comparison.factorised and comparison.same_label < FACTORISED_SAME_LABEL,
+        }
+        return comparison, next((fault for fault, present in faults.items() if present), None)
+
+
+def _labels(runner: Runner, inputs: Sequence[Pixels], precision: Precision) -> NDArray[np.int64]:
+    """-1 where an output is not finite."""
+    reading = read_all(runner, *inputs, title=f"checking the {precision} graph")
+    finite = np.all([np.isfinite(output).reshape(len(output), -1).all(1) for output in reading], axis=0)
+    return np.where(finite, reading.probabilities.argmax(1), -1)
 
 
 def _with_shifted_copies(pixels: Pixels) -> Iterator[Pixels]:
@@ -149,11 +153,3 @@ def _with_shifted_copies(pixels: Pixels) -> Iterator[Pixels]:
     padded = np.pad(pixels, ((0, 0), (0, step), (0, step), (0, 0)), mode="reflect")
     for top, left in product((0, step), repeat=2):
         yield np.ascontiguousarray(padded[:, top : top + size, left : left + size])
-
-
-def _fault(comparison: Comparison) -> str | None:
-    if comparison.pytorch_accuracy - comparison.accuracy > MOST_ACCURACY_LOST + 1e-9:
-        return "loses more than one point"
-    if comparison.factorised and comparison.same_label < FACTORISED_SAME_LABEL:
-        return "changes too many labels"
-    return None

@@ -15,6 +15,8 @@ from steadygaze.bundles.deltas import KIT_FILE, Delta, Kit, Placement, Tensors, 
 
 LARGE_FILE = 10**6
 SMALLEST_TENSOR = 4096
+ROUNDS = 30
+"""Of alternating least squares, for a tensor's scales."""
 
 
 def _arrays(name: str, content: bytes) -> Iterator[NDArray[np.generic]]:
@@ -25,13 +27,19 @@ def _arrays(name: str, content: bytes) -> Iterator[NDArray[np.generic]]:
 
 
 def _source(array: NDArray[np.generic], tensors: Tensors) -> tuple[str, NDArray[np.float32]] | None:
-    """The published tensor whose rows, each times its scale, come closest to the array's."""
-    rows, best, least = array.reshape(len(array), -1).astype(np.float64), None, 0.05
+    """The published tensor that comes closest to the array, with a scale for each of its rows and columns."""
+    wanted, best, least = array.reshape(*array.shape[:2], -1).astype(np.float64), None, 0.05
     for name in (name for name, tensor in tensors.items() if tensor.shape == array.shape):
-        own = tensors[name].reshape(rows.shape).astype(np.float64)
-        scales = (rows * own).sum(1) / (own * own).sum(1).clip(1e-300)
-        if (error := np.square(rows - own * scales[:, None]).sum() / np.square(rows).sum()) < least:
-            best, least = (name, scales.astype(np.float32)), error
+        own = tensors[name].reshape(wanted.shape).astype(np.float64)
+        products, squares, columns = (wanted * own).sum(2), (own * own).sum(2), np.ones(array.shape[1])
+        for _ in range(ROUNDS):
+            rows = products @ columns / (squares @ columns**2).clip(1e-300)
+            columns = rows @ products / (rows**2 @ squares).clip(1e-300)
+        error = 1 - rows @ products @ columns / np.square(wanted).sum()
+        if np.array_equal(own, wanted):
+            return name, np.ones(1, np.float32)
+        if error < least:
+            best, least = (name, np.concatenate([rows, columns]).astype(np.float32)), error
     return best
 
 

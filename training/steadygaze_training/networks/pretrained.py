@@ -1,4 +1,4 @@
-"""Published networks from timm or torchvision, optionally with FPAS or ANL added.
+"""Published networks from timm or torchvision, to fine-tune, optionally with FPAS or ANL added.
 
 An added module leaves the network's output unchanged until it is trained.
 """
@@ -47,26 +47,18 @@ class GraftedStem(nn.Module):
         return features
 
 
-def create_model(name: str, classes: int | None, *, download: bool, tensors: dict[str, Tensor] | None = None) -> Any:
-    """Create timm's network of that name, or torchvision's AlexNet. Either has timm's `pretrained_cfg`.
-
-    If `tensors` are given, they are loaded instead of the published weights.
-    """
+def create_model(name: str, classes: int | None, *, download: bool) -> Any:
+    """Create timm's network of that name, or torchvision's AlexNet. Either has timm's `pretrained_cfg`."""
     import timm
 
     try:
         if name == ALEXNET:
-            model = _alexnet(classes, download=download and not tensors)
+            model = _alexnet(classes, download=download)
             model.pretrained_cfg = timm.models.PretrainedCfg(architecture=ALEXNET, license="torchvision's").to_dict()
-            model.load_state_dict(tensors or {}, strict=bool(tensors))
         else:
-            # Passing the tensors in the config makes timm translate torchvision's names for them too.
-            own = {"state_dict": tensors, "num_classes": classes} if tensors else None
-            model = timm.create_model(name, download, pretrained_cfg_overlay=own, num_classes=classes)
+            model = timm.create_model(name, download, num_classes=classes)
     except Exception as error:
         cause = textwrap.shorten(str(error), 300)
-        if tensors:
-            raise ParameterError(f"the weights are not those of a {name} with {classes} classes: {cause}") from error
         raise ParameterError(f"cannot load the network {name}: {cause}") from error
     return model.eval()
 
@@ -102,7 +94,7 @@ class Pretrained(BaseModel, frozen=True, extra="forbid"):
         return self.around(create_model(self.name, classes, download=download))
 
     def around(self, model: Any) -> Network:
-        """Split `model` into a backbone and a head. Raise `ParameterError` if its Grad-CAM has no closed form here."""
+        """Split `model` into a backbone and a head. Raise `ParameterError` if it ends in another way."""
         settings, random = model.pretrained_cfg, torch.Generator().manual_seed(0)
         probe = torch.randn(1, *settings["input_size"], generator=random)
         mean, std = self.mean or settings["mean"], self.std or settings["std"]
@@ -130,7 +122,7 @@ class Pretrained(BaseModel, frozen=True, extra="forbid"):
 
     def _refusal(self) -> ParameterError:
         return ParameterError(
-            f"{self.name} cannot give a true Grad-CAM here: it must end in average pooling and one linear layer, or "
+            f"{self.name} cannot be trained here: it must end in average pooling and one linear layer, or "
             "as VGG does; choose a ResNet, DenseNet, RegNet, EfficientNet, VGG or alexnet"
         )
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from steadygaze.errors import ParameterError
 from steadygaze_training.attacks.base import Model
 from steadygaze_training.devices import accelerated, fast_precision
-from steadygaze_training.importing.sources import open_network
+from steadygaze_training.importing.opening import open_network
 
 STAND_IN_CLASSES = 100
 

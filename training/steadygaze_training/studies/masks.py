@@ -35,7 +35,7 @@ def run(study: StudyContext) -> Iterator[ReportBlock]:
         study.left_out.append("Everything: fewer than two attacks fooled the sentinel.")
         return
     sets = study.images[fooled.tolist()], attacked[fooled.tolist()]
-    answers = [study.served.answer(to_pixels(images), ["native"] * len(images)) for images in sets]
+    answers = [study.served.answer(study.served.inputs(to_pixels(images)), ["native"] * len(images)) for images in sets]
     scores = {"The flag": [one.score for one in answers], "Feature squeezing": [one.squeezing for one in answers]}
     for filling in FILLINGS:
         learn = partial(learn_masks, model, filling=filling, steps=MASK_STEPS)

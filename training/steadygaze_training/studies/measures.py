@@ -7,15 +7,21 @@ from scipy.spatial.distance import cdist
 from scipy.stats import entropy, ttest_1samp
 from torch import Tensor
 
-from steadygaze_training.batches import in_batches
+from steadygaze_training.batches import batch_size
 from steadygaze_training.defence.attention import normalise
-from steadygaze_training.networks.base import Network
+from steadygaze_training.networks.base import BaseNetwork
 from steadygaze_training.report.blocks import Row
 
 
-def true_class_maps(network: Network, images: Tensor, labels: Tensor) -> Tensor:
+def true_class_maps(network: BaseNetwork, images: Tensor, labels: Tensor) -> Tensor:
     """Grad-CAM of each image's true class, not normalised."""
-    return network.class_map(in_batches(network.features, images), labels).relu()
+    size = batch_size(images)
+    return torch.cat(
+        [
+            network.look(batch).class_map(classes)
+            for batch, classes in zip(images.split(size), labels.split(size), strict=True)
+        ]
+    ).relu()
 
 
 def spread_entropy(points: NDArray[np.float32]) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from steadygaze_training.batches import to_pixels
 from steadygaze_training.defence.attention import attention_overlap, attention_shift, normalise
-from steadygaze_training.networks.base import Network
+from steadygaze_training.networks.base import BaseNetwork
 from steadygaze_training.report.blocks import Card, Gallery, ReportBlock, Row, Share, Table
 from steadygaze_training.report.pictures import mapped, thumbnail
 from steadygaze_training.studies.context import StudyContext
@@ -36,7 +36,7 @@ class Maps:
 def run(study: StudyContext) -> Iterator[ReportBlock]:
     attacked, attacks = torch.cat(list(study.transferred.values())), len(study.transferred)
 
-    def maps_of(network: Network) -> Maps:
+    def maps_of(network: BaseNetwork) -> Maps:
         clean = true_class_maps(network, study.images, study.labels).repeat(attacks, 1, 1)
         return Maps(clean, true_class_maps(network, attacked, study.labels.repeat(attacks)))
 

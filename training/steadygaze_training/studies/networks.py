@@ -38,12 +38,12 @@ class Stored:
         if any((one.description.labels, one.description.input) != (manifest.labels, manifest.input) for one in plain):
             raise ParameterError("a --plain network has other labels or another input size than the bundle")
         sentinel, *members = Checkpoint.all_in(bundle)
-        self.undefended = accelerated(sentinel.network)
+        self.undefended = accelerated(sentinel.own_network)
         self._by_role: dict[Role, list[Network]] = {}
         for checkpoint in (*members, *plain):
             shape = checkpoint.description.architecture
             role = WITH_FPAS if getattr(shape, "fpas", False) else WITH_ANL if getattr(shape, "anl", False) else PLAIN
-            self._by_role.setdefault(role, []).append(accelerated(checkpoint.network))
+            self._by_role.setdefault(role, []).append(accelerated(checkpoint.own_network))
         shapes = ", ".join(str(one.description.architecture) for one in (sentinel, *members, *plain))
         self.description = f"Stored, with equal votes: {shapes}"
 
@@ -75,6 +75,6 @@ class Trained:
 
     def _in_order(self, checkpoint: Checkpoint) -> Network:
         """Reorder the head's classes to match the bundle. Training sorts them by name, and a bundle may not."""
-        head = checkpoint.network.head
+        head = checkpoint.own_network.head
         head.load_state_dict({name: rows[self._order] for name, rows in head.state_dict().items()})
-        return checkpoint.network
+        return checkpoint.own_network

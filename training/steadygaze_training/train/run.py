@@ -4,7 +4,9 @@ import logging
 from pathlib import Path
 
 from steadygaze.bundles.writing import check_replaceable
-from steadygaze_training.export.bundle import ExportPlan, export
+from steadygaze_training.export.bundle import export
+from steadygaze_training.export.plan import ExportPlan
+from steadygaze_training.tracing.networks import exportable
 from steadygaze_training.train.distributed import joined_processes
 from steadygaze_training.train.prepare import start
 from steadygaze_training.train.recipe import Recipe
@@ -27,7 +29,8 @@ def train(recipe: Recipe, data: Path | None, out: Path, *, seed: int = 0, overwr
         index = context.index
         held_out = {index.paths[row]: index.classes[row] for row in index.held_out}
         trained_on = context.rows.fingerprints(index.training)
-        plan = ExportPlan(sentinel, members, votes, recipe.view, held_out, trained_on=trained_on, seed=seed)
+        networks = exportable(sentinel), [*map(exportable, members)]
+        plan = ExportPlan(*networks, votes, recipe.view, held_out, trained_on=trained_on, seed=seed)
         export(plan, out, overwrite=overwrite)
         workspace.finish()
         log.info("wrote %s", out)

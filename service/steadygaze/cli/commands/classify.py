@@ -74,6 +74,8 @@ def run(arguments: Namespace) -> None:
         arguments.overlays.mkdir(parents=True, exist_ok=True)
     flagged = 0
     with _open_classifier(arguments) as classifier, logging_redirect_tqdm():
+        if arguments.overlays and not classifier.info.maps:
+            raise ParameterError("this model has no heatmaps; leave --overlays out")
         heading, line = _layout(arguments, classifier.info.labels)
         answers = tqdm(classifier.classify_many(paths, **options), total=len(paths), leave=False, disable=None)
         show = answers.write if sys.stdout.isatty() else print

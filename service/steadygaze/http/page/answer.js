@@ -25,7 +25,7 @@ function whatMoved({ label, flag, views }) {
   const attention = label ? `The sentinel's attention on “${label}”` : "The sentinel's attention";
   const differs = views && views.raw.label !== label ? ` On the picture as sent, it answers “${views.raw.label}”.` : "";
   if (flag.kind === "none") return `The sentinel reacts to smoothing and squeezing as it may on a clean picture.${differs}`;
-  if (flag.kind === "other") return `Its attention barely changes, but the picture looks like an attack.${differs}`;
+  if (flag.kind === "other") return `The picture looks like an attack, though not by a change of attention.${differs}`;
   if (flag.kind === "attention_shift") return `${attention} moves when the picture is smoothed.${differs}`;
   const lost = flag.attenuation >= 0.005 ? ` is ${percent(flag.attenuation)} weaker than on a smoothed copy, but` : "";
   return `${attention}${lost} stays in about the same place.${differs || " Its scores or the picture's grain are unusual."}`;
@@ -66,20 +66,21 @@ function drawView(view, title, { label, confidence }, layers) {
   return figure;
 }
 
-// The operator can cut an answer down to its label, or to its flag.
+// The operator can cut an answer down to its label, or to its flag. Some models have no heatmaps.
 export function drawAnswer(answer, card) {
   const parts = copyOf("answer");
   const part = (selector) => parts.querySelector(selector);
   part(".label").textContent = answer.label ?? "The label is withheld";
   if (answer.flag) drawFlag(part(".flag"), answer);
   else part(".flag").remove();
+  if (answer.top) part(".top").append(...answer.top.map(drawBar));
+  else part(".top").remove();
   if (!answer.heatmap) {
-    for (const selector of [".picture", ".top", ".sentinel"]) part(selector).remove();
+    for (const selector of [".picture", ".sentinel"]) part(selector).remove();
     return parts;
   }
   const { layers } = answer.heatmap;
   stack(part(".picture"), layers.picture, layers.answer);
-  part(".top").append(...answer.top.map(drawBar));
   const views = Object.entries(answer.views.purified ? PURIFIED_VIEWS : VIEWS);
   part(".views").append(...views.map(([view, title]) => drawView(view, title, answer.views[view], layers)));
   const slider = part(".opacity");

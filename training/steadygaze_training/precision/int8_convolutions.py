@@ -1,4 +1,4 @@
-"""Quantise a graph's backbones to int8, using the measured ranges and means of their activations."""
+"""Quantise a graph's convolutional backbones to int8, using the measured ranges and means of their activations."""
 
 import logging
 import math
@@ -9,24 +9,23 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization import calibrate
-from tqdm import tqdm
 
-from steadygaze.cpus import usable_cpus
 from steadygaze.imaging.decode import Pixels
-from steadygaze.runtime.runners import INPUT, Floats
-from steadygaze_training.export.editing import backbone_nodes, prune, without_norms
-from steadygaze_training.export.rounding import corrected_bias, patch_rows, round_weights
-from steadygaze_training.export.tracing import BACKBONE_PREFIX
+from steadygaze.runtime.runners import Floats
+from steadygaze_training.graphs.linking import BACKBONE_PREFIX, TRANSFORMER_PREFIX
+from steadygaze_training.graphs.running import each_batch, open_session
+from steadygaze_training.precision.editing import backbone_nodes, prune, without_norms
+from steadygaze_training.precision.equalising import equalised
+from steadygaze_training.precision.rounding import corrected_bias, patch_rows, round_weights
 
 INT8_OPERATORS = ["Conv", "Add", "Relu", "MaxPool"]
 RANGE_QUANTILE = 0.7
-"""A tensor's range is this quantile of its per-image extremes.
+"""The largest maps' range is this quantile of their per-image extremes, and that of smaller maps a higher one.
 
-Clipping a few values in a few images loses less accuracy than coarser steps in all images would.
+In a large map, clipping a few values loses less than coarser steps would. In a small one, those values are the answer.
 """
 
 PATCHES = 20_000
@@ -52,6 +51,10 @@ def _quantisable(source: onnx.ModelProto) -> onnx.ModelProto:
     """
     model = without_norms(source)
     channels = {weight.name: weight.dims[1:2] for weight in model.graph.initializer}
+    for node in backbone_nodes(model):
+        # Some networks compute their kernels in the graph.
+        if node.name.startswith(TRANSFORMER_PREFIX) or (node.op_type == "Conv" and node.input[1] not in channels):
+            node.name = node.name.removeprefix(BACKBONE_PREFIX)
     stem_outputs: set[str] = set()
     for node in backbone_nodes(model):
         follows_stem = node.op_type in ("Relu", "MaxPool") and node.input[0] in stem_outputs
@@ -61,7 +64,7 @@ def _quantisable(source: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def measure_activations(source: onnx.ModelProto, pixels: Pixels) -> Activations:
+def measure_activations(source: onnx.ModelProto, *inputs: Pixels) -> Activations:
     model = _quantisable(source)
     graph, shapes = model.graph, {weight.name: tuple(weight.dims) for weight in model.graph.initializer}
     nodes = [node for node in backbone_nodes(model) if node.op_type in INT8_OPERATORS]
@@ -69,8 +72,8 @@ def measure_activations(source: onnx.ModelProto, pixels: Pixels) -> Activations:
     convolutions = [node for node in nodes if node.op_type == "Conv"]
     convolved = sorted({node.input[0] for node in convolutions})
     small = {node.input[1]: node.input[0] for node in reversed(convolutions) if _is_small(node, shapes[node.input[1]])}
-    graph.ClearField("output")
     graph.initializer.append(numpy_helper.from_array(np.array([0, 2, 3]), "all_but_channels"))
+    reductions = []
     for operator, names, axes in [
         ("ReduceMin", tensors, []),
         ("ReduceMax", tensors, []),
@@ -79,30 +82,24 @@ def measure_activations(source: onnx.ModelProto, pixels: Pixels) -> Activations:
         graph.node.extend(
             helper.make_node(operator, [name, *axes], [f"{name}.{operator}"], keepdims=0) for name in names
         )
-        graph.output.extend(
-            helper.make_tensor_value_info(f"{name}.{operator}", TensorProto.FLOAT, None) for name in names
-        )
-    reductions = [output.name for output in graph.output]
-    graph.output.extend(
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in sorted({*small.values()})
-    )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = usable_cpus(), 4
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        reductions += [f"{name}.{operator}" for name in names]
+    graph.node.extend(helper.make_node("Shape", [name], [f"{name}.Shape"], start=2) for name in tensors)
+    reductions += [f"{name}.Shape" for name in tensors]
+    wanted = [*reductions, *sorted({*small.values()})]
     seen: defaultdict[str, list[Floats]] = defaultdict(list)
-    for image in tqdm(pixels, "measuring the activations", leave=False, disable=None):
-        outputs = dict(
-            zip((output.name for output in graph.output), session.run(None, {INPUT: image[None]}), strict=True)
-        )
+    for found in each_batch(open_session(model, wanted), *inputs, title="measuring the activations"):
+        outputs = dict(zip(wanted, found, strict=True))
         for name in reductions:
             seen[name].append(outputs[name])
         for weights, name in small.items():
-            seen[weights].append(patch_rows(outputs[name][0], shapes[weights][2:], PATCHES // len(pixels) + 1))
+            seen[weights].append(patch_rows(outputs[name][0], shapes[weights][2:], PATCHES // len(inputs[0]) + 1))
+    cells = {name: np.prod(seen[f"{name}.Shape"][0]) for name in tensors}
+    clipped = {name: (1 - RANGE_QUANTILE) * count / max(cells.values()) for name, count in cells.items()}
     return Activations(
         {
             name: (
-                float(np.quantile(seen[f"{name}.ReduceMin"], 1 - RANGE_QUANTILE)),
-                float(np.quantile(seen[f"{name}.ReduceMax"], RANGE_QUANTILE)),
+                float(np.quantile(seen[f"{name}.ReduceMin"], clipped[name])),
+                float(np.quantile(seen[f"{name}.ReduceMax"], 1 - clipped[name])),
             )
             for name in tensors
         },
@@ -114,6 +111,20 @@ def measure_activations(source: onnx.ModelProto, pixels: Pixels) -> Activations:
 def _is_small(convolution: onnx.NodeProto, shape: tuple[int, ...]) -> bool:
     grouped = any(attribute.name == "group" and attribute.i > 1 for attribute in convolution.attribute)
     return not grouped and math.prod(shape) <= MOST_COMPENSATED
+
+
+def _narrowed(model: onnx.ModelProto, ranges: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+    """Before a sum and a ReLU, a term needs no range so low that the other term cannot bring it back above zero."""
+    readers, narrow = defaultdict(list), dict(ranges)
+    for node in model.graph.node:
+        for name in node.input:
+            readers[name].append(node.op_type)
+    for node in backbone_nodes(model):
+        if node.op_type == "Add" and readers[node.output[0]] == ["Relu"] and {*node.input} <= ranges.keys():
+            for term, other in (node.input, node.input[::-1]):
+                if readers[term] == ["Add"]:
+                    narrow[term] = max(ranges[term][0], -ranges[other][1]), ranges[term][1]
+    return narrow
 
 
 def to_int8(source: onnx.ModelProto, activations: Activations) -> onnx.ModelProto:
@@ -131,7 +142,10 @@ def to_int8(source: onnx.ModelProto, activations: Activations) -> onnx.ModelProt
             node.input[1:] = name, f"{node.name}_offset"
             model.graph.initializer.append(numpy_helper.from_array(offset, node.input[2]))
     prune(model.graph)
-    ranges = {name: tuple(np.array(end, np.float32) for end in ends) for name, ends in activations.ranges.items()}
+    ranges = {
+        name: tuple(np.array(end, np.float32) for end in ends)
+        for name, ends in _narrowed(model, activations.ranges).items()
+    }
     # The quantiser logs advice to preprocess the graph, which the exporter has already done.
     logging.disable(logging.WARNING)
     try:
@@ -154,6 +168,9 @@ def to_int8(source: onnx.ModelProto, activations: Activations) -> onnx.ModelProt
         logging.disable(logging.NOTSET)
 
 
-def quantised(source: onnx.ModelProto, pixels: Pixels) -> onnx.ModelProto:
-    """The int8 graph, with the ranges that its activations have on `pixels`."""
-    return to_int8(source, measure_activations(source, pixels))
+def with_int8_convolutions(source: onnx.ModelProto, *inputs: Pixels) -> onnx.ModelProto:
+    """The activations' ranges are those on `inputs`."""
+    if not any(node.op_type == "Conv" for node in backbone_nodes(_quantisable(source))):
+        return source
+    even = equalised(without_norms(source), *inputs)
+    return to_int8(even, measure_activations(even, *inputs))

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from steadygaze_training.export.tracing import BACKBONE_PREFIX
+from steadygaze_training.graphs.linking import BACKBONE_PREFIX, TRANSFORMER_PREFIX
 
 
 def backbone_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
@@ -26,7 +26,7 @@ def prune(graph: onnx.GraphProto) -> None:
 def without_norms(source: onnx.ModelProto) -> onnx.ModelProto:
     """Fold each BatchNorm into the convolution before it, or else make it a depthwise one, which has an int8 kernel.
 
-    The exporter folds none whose weights serve two views.
+    In a transformer, one that does not follow a convolution may work on tokens, and stays as it is.
     """
     model = copy.deepcopy(source)
     graph = model.graph
@@ -52,7 +52,7 @@ def without_norms(source: onnx.ModelProto) -> onnx.ModelProto:
             before.input[1:] = store(f"{name}_kernel", kernel), store(f"{name}_bias", bias)
             before.output[0] = node.output[0]
             graph.node.remove(node)
-        else:
+        elif not node.name.startswith(TRANSFORMER_PREFIX):
             inputs = [node.input[0], store(f"{node.name}_kernel", kernel), store(f"{node.name}_bias", bias)]
             node.CopyFrom(
                 helper.make_node("Conv", inputs, node.output, node.name, group=len(scale), kernel_shape=[1, 1])

@@ -1,0 +1,1 @@
+"""Build a bundle's fp32 ONNX graph from its networks' own graphs. Nothing here needs PyTorch."""
