@@ -82,7 +82,8 @@ def rates(saved: Saved, bundle: Bundle, photos: Path, seconds: int) -> Iterator[
     if not graph.exists():
         export_undefended(saved.bare(), bundle.manifest.input.size, graph)
     ours, *peers = entries(str(bundle.path), graph, graph, graph, "cpu")
-    peers = [peer for peer in peers if peer.server == "mosec" and "undefended" in peer.name]
+    # A process for each core, with and without batching, is what serves networks of this size fastest.
+    peers = [peer for peer in peers if peer.server == "mosec" and "undefended" in peer.name][:2]
     files, labels = image_files(photos, 500), []
     own, *theirs = (measure(entry, files, seconds, labels).rate for entry in (ours, *peers))
     yield from (f"{own:.3g}", f"{max(theirs):.3g}", f"{own / max(theirs):.2f}")

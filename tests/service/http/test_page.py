@@ -52,12 +52,12 @@ def test_the_attacked_example_shows_the_apis_answer_and_the_flag_in_words(browse
     find(browser, "[data-example='cat-attacked.png']").click()
     (card,), answer = cards(browser), server.classify(ATTACKED).json()
     assert texts(card, ".top .class") == [one["label"] for one in answer["top"]]
-    assert texts(card, ".views .class") == [one["label"] for one in answer["views"].values()]
+    assert texts(card, ".views .class") == [answer["views"][view]["label"] for view in ("raw", "purified")]
     bar = find(card, ".fill").size["width"] / find(card, ".track").size["width"]
     assert bar == pytest.approx(answer["confidence"], abs=0.02)
     words = find(card, ".flag").text
     assert all(
-        part in words for part in ("Flagged by the model's reaction", "About 1 in 2,001", "does not prove an attack")
+        part in words for part in ("Flagged by ", "Hardly any clean images", "does not prove an attack")
     )
     assert not browser.get_log("browser")
     loaded = browser.execute_script("return performance.getEntriesByType('resource').map((entry) => entry.name)")

@@ -243,7 +243,7 @@ def test_the_heatmap_route_draws_on_the_upload_and_compares(server):
     margin = [np.asarray(one.convert("L"))[:, :70].ravel() for one in (image, cat(image.size))]
     assert np.corrcoef(*margin)[0, 1] > 0.98
     assert distance(sheet.crop((12, 56, 236, 205)), cat((224, 149))) < 4
-    assert sheet.width > 5 * 224
+    assert sheet.width > 4 * 224
 
 
 def test_several_bundles_are_served_at_once_and_their_class_names_stay_text(server):

@@ -143,8 +143,8 @@ def test_the_shipped_bundle_knows_its_training_images(shipped):
 def test_images_are_judged_as_the_server_judges_them(server, shipped):
     served = Target(shipped, "cpu", 0.3)
     for uploads in (crops(12), framed(crops(12), shipped.manifest.input)):
-        pixels, arrivals = served.receive(uploads)
-        ours = served.answer(pixels, arrivals)
+        (pixels,), arrivals = served.receive(uploads)
+        ours = served.answer((pixels,), arrivals)
         replies = server.batch(map(saved, uploads), false_alarm_rate=0.3).json()["results"]
         assert [(one["class_index"], one["flag"]["flagged"]) for one in replies] == [
             *zip(ours.label, ours.flagged, strict=True)

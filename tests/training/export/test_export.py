@@ -209,7 +209,7 @@ def test_networks_that_share_their_weights_can_be_quantised(workshop):
 
 
 def test_a_failed_export_leaves_the_old_bundle_whole(workshop, toy, monkeypatch):
-    def crash(*_):
+    def crash(*_, **__):
         raise MemoryError
 
     before = Bundle.open(toy).version

@@ -19,7 +19,7 @@ SPARSE_FACTOR = 4
 def border_for(rule: InputRule) -> tuple[tuple[int, int], tuple[int, int]] | None:
     """The rows and columns to add around a square of the model's size, so that the service crops just those away."""
     side = rule.size
-    for extra, wider in product(range(side), range(3)):
+    for extra, wider in product(range(2 * side), range(3)):
         # An upload of exactly the model's size gets the `native` calibration, so there must be some border.
         left, top, width, height = seen_region((side + extra + wider, side + extra), rule)
         if extra + wider and (width, height) == (side, side) and min(left, top) >= 0 and not left % 1 + top % 1:

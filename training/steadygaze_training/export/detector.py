@@ -23,6 +23,7 @@ from steadygaze_training.graphs.shell import MODELS, SIGNALS, Weights
 
 REFERENCE = MODELS / "imagenet"
 FEWEST_FOOLED = 10
+SHIFT = FUSED_SIGNALS.index("shift")
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +90,9 @@ def make_detector(plan: ExportPlan, split: Split, cpu: onnx.ModelProto, cuda: on
             found = read(str(made.attack), *inputs_of(made.pixels, plan.second_input), session=session)
             fooling = found.signals[found.labels != made.truth]
             examples.setdefault(str(made.attack), []).append(fooling)
-            shifts.setdefault(type(made.attack), []).append(fooling[:, FUSED_SIGNALS.index("shift")])
+            shifts.setdefault(type(made.attack), []).append(
+                found.signals[(found.labels != made.truth) & (made.truth >= 0), SHIFT]
+            )
     families = [joined for parts in shifts.values() if len(joined := np.concatenate(parts))]
     if sum(map(len, families)) < FEWEST_FOOLED:
         log.warning("hardly any attack fools the sentinel, so the flag keeps the weights that were fitted for imagenet")

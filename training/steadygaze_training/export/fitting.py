@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor
 
 from steadygaze.imaging.decode import Pixels
 from steadygaze.runtime.runners import Floats
 from steadygaze_training.attacks.base import Attack, craft
 from steadygaze_training.attacks.deepfool import DeepFool
+from steadygaze_training.attacks.iterative import DIMIFGSM
 from steadygaze_training.batches import Classes, to_images, to_pixels
 from steadygaze_training.data.harmless import each_image, recompressed
 from steadygaze_training.defence.detector import FusedDetector
@@ -24,6 +26,7 @@ from steadygaze_training.size_profiles import profile_for
 MOST_ATTACKED_PIXELS = 80 * 224 * 224
 FEWEST_ATTACKED = 40
 """For each attack. These limit the time that large images take."""
+CARRIED_OVER = 3
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +35,13 @@ class Attacked(NamedTuple):
     attack: Attack
     pixels: Pixels
     truth: Classes
+    """An image is an example of an attack if the sentinel gives it another class. With -1, it always is."""
     faint: bool = False
     """Whether the change is so small that int8 mostly undoes it."""
+
+
+def _as_jpeg(pixels: Pixels, random: Generator) -> Pixels:
+    return each_image(lambda image, _: recompressed(image, random, int(random.integers(75, 96))), pixels, random)
 
 
 def attacked_images(plan: ExportPlan, pixels: Pixels, truth: Classes) -> Iterator[Attacked]:
@@ -60,10 +68,14 @@ def attacked_images(plan: ExportPlan, pixels: Pixels, truth: Classes) -> Iterato
         made = craft(attack, exact if isinstance(attack, DeepFool) else quick, images, labels)
         yield Attacked(attack, attacked := to_pixels(made), truth[chosen], faint=isinstance(attack, DeepFool))
         if attack.budget.norm == "linf" and attack.budget.radius > 3 / 255:
-            saved = each_image(
-                lambda image, _: recompressed(image, random, int(random.integers(75, 96))), attacked, random
-            )
-            yield Attacked(attack, saved, truth[chosen])
+            yield Attacked(attack, _as_jpeg(attacked, random), truth[chosen])
+        if isinstance(attack, DIMIFGSM):
+            # An attack that was made on another model leaves the same traces, but moves this one's logits far less.
+            # So does one that was made for another image.
+            change = attacked.astype(np.int16) - pixels[chosen]
+            for turn in range(1, CARRIED_OVER + 1):
+                carried = (pixels[chosen] + np.roll(change, turn, axis=0)).clip(0, 255).astype(np.uint8)
+                yield Attacked(attack, _as_jpeg(carried, random), np.full(most, -1))
 
 
 def fitted_weights(harmless: Floats, attacked: Floats) -> Weights:
