@@ -30,15 +30,23 @@ from steadygaze_training.precision.int8_products import with_int8_products
 
 TIMM = [
     *("resnet10t", "resnext26ts", "seresnet18", "res2net50_48w_2s", "resnest14d", "resnetv2_18", "densenet121"),
-    *("vgg11", "inception_v3", "legacy_xception", "tf_efficientnet_b0", "efficientnetv2_rw_t", "mobilenetv2_050"),
+    *(
+        "vgg11",
+        "inception_v3.tv_in1k",
+        "legacy_xception",
+        "tf_efficientnet_b0",
+        "efficientnetv2_rw_t",
+        "mobilenetv2_050",
+    ),
     *("mobilenetv3_small_050", "mobilenetv4_conv_small", "regnety_002", "nf_resnet26", "ghostnet_050"),
     *("convnext_atto", "convnextv2_atto", "vit_tiny_patch16_224", "deit3_small_patch16_224", "eva02_tiny_patch14_224"),
     *("swin_tiny_patch4_window7_224", "mobilevit_xxs", "levit_128s", "poolformer_s12", "mixer_s32_224"),
 ]
 TORCHVISION = [
-    *("alexnet", "convnext_tiny", "densenet121", "efficientnet_b0", "efficientnet_v2_s", "googlenet", "inception_v3"),
-    *("maxvit_t", "mnasnet0_5", "mobilenet_v2", "mobilenet_v3_small", "regnet_y_400mf", "resnet18", "resnext50_32x4d"),
-    *("shufflenet_v2_x0_5", "squeezenet1_1", "swin_t", "swin_v2_t", "vgg11", "vit_b_32", "wide_resnet50_2"),
+    *("alexnet", "convnext_tiny", "densenet121", "efficientnet_b0", "efficientnet_v2_s", "googlenet.scratch"),
+    *("inception_v3.scratch", "maxvit_t", "mnasnet0_5", "mobilenet_v2", "mobilenet_v3_small", "regnet_y_400mf"),
+    *("resnet18", "resnext50_32x4d", "shufflenet_v2_x0_5", "squeezenet1_1", "swin_t", "swin_v2_t", "vgg11"),
+    *("vit_b_32", "wide_resnet50_2"),
 ]
 LABELS = [f"class {number}" for number in range(10)]
 
@@ -55,7 +63,7 @@ def random_model(name: str) -> nn.Module:
     """No weight starts at zero, and the batch norms have seen images, so that every layer affects the logits."""
     torch.manual_seed(0)
     if name.startswith("torchvision:"):
-        short = name.partition(":")[2]
+        short = name.partition(":")[2].removesuffix(".scratch")
         options = {"init_weights": False, "aux_logits": False} if short in ("googlenet", "inception_v3") else {}
         model = torchvision.models.get_model(short, num_classes=len(LABELS), **options)
     else:

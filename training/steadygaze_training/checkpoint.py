@@ -15,7 +15,7 @@ from steadygaze.bundles.bundle import Bundle
 from steadygaze.errors import BundleError, NoGradientsError, first_fault
 from steadygaze.manifest import InputRule, Record, StoredNetwork
 from steadygaze_training.atomic_write import write_whole
-from steadygaze_training.networks.base import BaseNetwork, Network
+from steadygaze_training.networks.base import BaseNetwork, Network, load_tensors
 from steadygaze_training.networks.convnet import ConvNet
 from steadygaze_training.networks.imported import Imported
 from steadygaze_training.networks.pretrained import Pretrained
@@ -66,7 +66,7 @@ class Checkpoint:
                 raise BundleError(f"{path} is a checkpoint of a newer format; upgrade steadygaze")
             description = Description.model_validate(stored)
             network = description.architecture.build(len(description.labels))
-            network.load_state_dict(load_file(path))
+            load_tensors(network, load_file(path))
         except ValidationError as error:
             raise BundleError(f"{path} has a bad description: {first_fault(error)}") from error
         except KeyError as error:

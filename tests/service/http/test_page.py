@@ -56,9 +56,7 @@ def test_the_attacked_example_shows_the_apis_answer_and_the_flag_in_words(browse
     bar = find(card, ".fill").size["width"] / find(card, ".track").size["width"]
     assert bar == pytest.approx(answer["confidence"], abs=0.02)
     words = find(card, ".flag").text
-    assert all(
-        part in words for part in ("Flagged by ", "Hardly any clean images", "does not prove an attack")
-    )
+    assert all(part in words for part in ("Flagged by ", "Hardly any clean images", "does not prove an attack"))
     assert not browser.get_log("browser")
     loaded = browser.execute_script("return performance.getEntriesByType('resource').map((entry) => entry.name)")
     assert all(url.startswith(server.url) for url in loaded)

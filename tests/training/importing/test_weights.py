@@ -92,7 +92,7 @@ def test_one_logit_gives_the_sigmoids_probability(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["efficientnet_b0", "torchvision:resnet18"])
+@pytest.mark.parametrize("name", ["efficientnet_b0", "torchvision:mnasnet0_5"])
 def test_torchvisions_weights_give_its_logits_also_from_a_stored_checkpoint(name, tmp_path):
     model = torchvision.models.get_model(name.rpartition(":")[2], num_classes=3).eval()
     torch.save(model.state_dict(), tmp_path / "w")
@@ -158,3 +158,12 @@ def test_a_transformers_model_takes_a_fine_tuned_copys_weights(tmp_path):
         str(tmp_path / "base"), tmp_path / "tuned" / "model.safetensors", LABELS, replace(PLAIN, resize="crop")
     )
     assert torch.allclose(import_pytorch(source).network(IMAGES), model.eval()(IMAGES).logits, atol=1e-6)
+
+
+@pytest.mark.parametrize("tag", ["scratch", "IMAGENET1K_V1"])
+def test_googlenets_input_transform_is_asked_for(tag, tmp_path):
+    model = torchvision.models.googlenet(num_classes=3, init_weights=False, transform_input=tag != "scratch").eval()
+    torch.save(model.state_dict(), tmp_path / "w")
+    assert torch.equal(logits(f"torchvision:googlenet.{tag}", tmp_path / "w"), model(IMAGES))
+    with pytest.raises(ParameterError, match="transform_input"):
+        logits("torchvision:googlenet", tmp_path / "w")

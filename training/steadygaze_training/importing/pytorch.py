@@ -20,12 +20,13 @@ from steadygaze_training.importing.labels import IMAGENET_CLASSES, imagenet_labe
 from steadygaze_training.importing.preprocessing import Preprocessing, measured
 from steadygaze_training.importing.source import Source
 from steadygaze_training.importing.weights import MismatchError, Tensors, fitted, read_tensors, under_module
-from steadygaze_training.networks.imported import TRUSTED_FUNCTIONS, Imported
+from steadygaze_training.networks.base import load_tensors
+from steadygaze_training.networks.imported import SCRATCH, TRANSFORMING, TRUSTED_FUNCTIONS, Imported
 
 OWN_WEIGHTS = "Its owner's weights"
 AMBIGUOUS = (
-    "the weights of torchvision's {} do not say whether it was built with transform_input, which changes its answers; "
-    "give package.module:function in place of its name"
+    "the weights of torchvision's {0} do not record transform_input, which changes its answers. Name it "
+    "torchvision:{0}.IMAGENET1K_V1 if it was fine-tuned from those weights, or torchvision:{0}.scratch if not"
 )
 UNLIKELY_CLASSES = 1009
 """A network is built with this many, to find the tensors of its head by their size."""
@@ -54,7 +55,9 @@ def _filled(architecture: Imported, tensors: Tensors, source: Source) -> tuple[I
     """The architecture with as many outputs as `tensors` have, and its model with them loaded."""
 
     def with_outputs(outputs: int) -> Imported:
-        options = {"outputs": outputs} | ({"size": source.given.size} if source.given.size else {})
+        options = (
+            architecture.options | {"outputs": outputs} | ({"size": source.given.size} if source.given.size else {})
+        )
         return architecture.model_copy(update={"options": options})
 
     wanted = with_outputs(UNLIKELY_CLASSES).model().state_dict()
@@ -63,7 +66,7 @@ def _filled(architecture: Imported, tensors: Tensors, source: Source) -> tuple[I
         raise ParameterError(f"{architecture} has no classifier")
     own = fitted(tensors, wanted, head, source)
     architecture = with_outputs(len(own[head[0]]))
-    (model := architecture.model()).load_state_dict(own)
+    load_tensors(model := architecture.model(), own)
     return architecture, model
 
 
@@ -78,10 +81,8 @@ def _from_timm(name: str, source: Source, tensors: Tensors | None) -> Found:
     import timm
 
     if tensors:
-        if name == "inception_v3":
-            raise ParameterError(
-                AMBIGUOUS.format(name) + ", or a name with a tag, such as inception_v3.tv_in1k, for timm's"
-            )
+        if name in TRANSFORMING:
+            raise ParameterError(f"{AMBIGUOUS.format(name)}. timm's own is {name}.tv_in1k")
         architecture, model = _filled(Imported(library="timm", name=name), tensors, source)
         return Found(architecture, model, _timm_preprocessing(model))
     config: Any = timm.get_pretrained_cfg(name)
@@ -98,14 +99,17 @@ def _from_torchvision(name: str, source: Source, tensors: Tensors | None) -> Fou
     from torchvision.models import get_model, get_model_weights
 
     name, _, tag = name.partition(".")
-    weights = get_model_weights(name)[tag.upper() or "DEFAULT"]
+    if tensors and name in TRANSFORMING and not tag:
+        raise ParameterError(AMBIGUOUS.format(name))
+    from_scratch = bool(tensors) and tag == SCRATCH
+    weights = get_model_weights(name)["DEFAULT" if from_scratch or not tag else tag.upper()]
     pipeline = weights.transforms()
     preprocessing = measured(lambda picture: pipeline(picture).numpy())
     sized = replace(source, given=replace(source.given, size=source.given.size or preprocessing.size))
     state = tensors or get_model(name, weights=weights).state_dict()
-    architecture, model = _filled(Imported(library="torchvision", name=name), state, sized)
-    if tensors and hasattr(model, "transform_input"):
-        raise ParameterError(AMBIGUOUS.format(name))
+    architecture, model = _filled(
+        Imported(library="torchvision", name=name, options={SCRATCH: True} if from_scratch else {}), state, sized
+    )
     if tensors:
         return Found(architecture, model, preprocessing)
     return Found(
@@ -199,7 +203,7 @@ def _from_function(source: Source) -> Found:
     architecture = Imported(library="function", name=source.name)
     model = architecture.model()
     if source.weights:
-        model.load_state_dict(fitted(read_tensors(source.weights), model.state_dict(), [], source))
+        load_tensors(model, fitted(read_tensors(source.weights), model.state_dict(), [], source))
     return Found(
         architecture, model, _timm_preprocessing(model) if getattr(model, "pretrained_cfg", None) else Preprocessing()
     )

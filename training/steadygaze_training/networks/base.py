@@ -1,7 +1,7 @@
 """What every classifier here can do, and `Network`, the base class of those that steadygaze trains."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -27,6 +27,14 @@ def weighted_cells(features: Tensor, gradient: Tensor) -> Tensor:
     assert grid is not None
     cam: Tensor = grid.cells(features) @ grid.cells(gradient).sum(1)[..., None]
     return cam.view(-1, grid.side, grid.side)
+
+
+def load_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Load a plain dict. Some modules, such as torchvision's MNASNet, refuse one that lacks their version numbers."""
+    state = module.state_dict()
+    state.clear()
+    state.update(tensors)
+    module.load_state_dict(state)
 
 
 class BaseNetwork(nn.Module, ABC):

@@ -13,6 +13,8 @@ from steadygaze.errors import NoGradientsError, ParameterError
 from steadygaze_training.networks.base import Colour
 from steadygaze_training.networks.foreign import ForeignNetwork, Scores
 
+TRANSFORMING, SCRATCH = ("googlenet", "inception_v3"), "scratch"
+"""torchvision makes these two renormalise their input with its own weights, but not from scratch."""
 TRUSTED_FUNCTIONS: ContextVar[frozenset[str]] = ContextVar("TRUSTED_FUNCTIONS", default=frozenset())
 """Those that the user named on the command line. A file never gets code imported on its own word."""
 
@@ -66,9 +68,8 @@ def _torchvision(name: str, options: dict[str, Any]) -> nn.Module:
     from torchvision.models import get_model
 
     arguments: dict[str, Any] = {"num_classes": options["outputs"]} if "outputs" in options else {}
-    if name in ("googlenet", "inception_v3"):
-        # As torchvision sets them for its published weights, less the heads that only training uses.
-        arguments |= {"transform_input": True, "aux_logits": False, "init_weights": False}
+    if name in TRANSFORMING:
+        arguments |= {"transform_input": not options.get(SCRATCH), "aux_logits": False, "init_weights": False}
     if "size" in options and name.startswith("vit_"):
         arguments["image_size"] = int(options["size"])
     model: nn.Module = get_model(name, **arguments)
