@@ -87,7 +87,7 @@ def _torchvision(folder: Path) -> Saved:
 def _onnx(folder: Path, *, awkward: bool) -> Saved:
     file = folder / f"{'awkward' if awkward else 'plain'}.onnx"
     if awkward:
-        module = Traced(lambda images: resnet()(images.permute(0, 3, 1, 2)).softmax(1), resnet())
+        module = Traced(lambda images: resnet()(images.permute(0, 3, 1, 2)).softmax(1), resnet()).eval()
         torch.onnx.export(module, (torch.zeros(1, 224, 224, 3),), file, dynamo=False, opset_version=13)
         onnx.save(onnx.load(file), file, save_as_external_data=True, location="awkward.data")
     else:

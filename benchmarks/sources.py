@@ -70,7 +70,10 @@ def quality(saved: Saved, bundle: Bundle, photos: list[Path], everyday: list[Pat
             np.save(file, to_pixels(craft(PGD(levels(4), 5), lambda batch: bare(batch).float(), images, before)))
     attacked = np.load(file)
     successful = attacked[(in_batches(bare, to_images(attacked)).argmax(1) != before).numpy()]
-    with running(steadygaze(str(bundle.path), "--device", "cpu")) as server, Client(server.url, connections=4) as client:
+    with (
+        running(steadygaze(str(bundle.path), "--device", "cpu")) as server,
+        Client(server.url, connections=4) as client,
+    ):
         labels, flagged = ask(client, [path.read_bytes() for path in photos])
         yield from map(percent, (labels == own, flagged, ask(client, [path.read_bytes() for path in everyday])[1]))
         for form in (encode, partial(encode, form="JPEG", quality=90)):
