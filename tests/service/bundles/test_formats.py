@@ -55,6 +55,10 @@ def test_format_1_gives_the_answers_that_it_gave(name, tmp_path):
     ]
 
 
+def test_format_2_gives_the_answers_that_it_gave():
+    assert_includes(answers(DATA / "format-2"), json.loads((DATA / "format-2-answers.json").read_bytes()))
+
+
 def test_a_protected_bundle_of_format_1_can_still_be_evaluated(stripes_folder, tmp_path):
     options = ["--data", stripes_folder, "--limit", 6, "--only", "everything", "--out", tmp_path]
     assert not in_process("evaluate", DATA / "format-1-protected", *options)
