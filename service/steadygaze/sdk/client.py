@@ -40,7 +40,7 @@ class Client(BaseClassifier[Answer]):
         if api_key and not api_key.strip().isprintable():
             raise ParameterError("the API key holds a line break or another control character")
         super().__init__(2 * connections)
-        self._url, self._model = url.rstrip("/"), model
+        self._url, self._model, self._retries, self._answered = url.rstrip("/"), model, retries, 0
         self._threads = ThreadPoolExecutor(connections, "client")
         self._http = urllib3.PoolManager(
             headers={"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {},  # type: ignore[dict-item]
@@ -78,18 +78,26 @@ class Client(BaseClassifier[Answer]):
         query = options.model_copy(update={"model": self._model}).model_dump(exclude_defaults=True)
         return self._threads.submit(self._ask, ANSWER, f"/v1/classify?{urlencode(query)}", file)
 
-    def _ask(self, schema: TypeAdapter[Document], route: str, file: BinaryIO | None = None) -> Document:
+    def _send(self, route: str, file: BinaryIO | None) -> urllib3.BaseHTTPResponse:
         method, headers = "GET", dict(self._http.headers)
         if file:
             method, headers["Content-Length"] = "POST", str(file.seek(0, os.SEEK_END))
             file.seek(0)
         try:
-            response = self._http.request(method, self._url + route, body=file, headers=headers, redirect=False)
+            return self._http.request(method, self._url + route, body=file, headers=headers, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             cause = getattr(error, "reason", error)
             raise ServiceError(f"no answer from {self._url} ({cause.__cause__ or cause}); is it running?") from error
+
+    def _ask(self, schema: TypeAdapter[Document], route: str, file: BinaryIO | None = None) -> Document:
+        while True:
+            answered, response = self._answered, self._send(route, file)
+            # A slow model refuses some of this client's connections for as long as the others keep it busy.
+            if not (self._retries and "Retry-After" in response.headers and self._answered > answered):
+                break
         try:
             if response.status == 200:
+                self._answered += 1
                 document = schema.validate_json(response.data)
                 if isinstance(document, LabelOnly):
                     # A full answer that fails validation must not be read as a bare label, which would drop its flag.

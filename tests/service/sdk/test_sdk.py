@@ -13,7 +13,7 @@ import urllib3
 from PIL import Image
 
 from pictures import ATTACKED, CAT, DATA, ROOT, cat, crops, saved
-from serving import KEY, eventually
+from serving import KEY, eventually, serving
 from steadygaze import Classification, Classifier, Client, Failure, LabelOnly, SteadygazeError, Withheld
 from steadygaze.imaging.convert import as_file
 from steadygaze.imaging.decode import decode
@@ -151,6 +151,12 @@ def test_the_client_waits_as_retry_after_says(server, monkeypatch):
                 client.classify(CAT)
         finally:
             busy.shutdown()
+
+
+def test_a_client_that_fills_the_queue_itself_does_not_run_out_of_retries():
+    with serving("--max-queue", 1) as server, Client(server.url, retries=1, connections=4) as client:
+        assert [one.label for one in client.classify_many([CAT] * 4)] == ["cat"] * 4
+        assert server.metric("shed_total")
 
 
 def test_an_absent_service_is_named():
