@@ -11,21 +11,21 @@ from torch import Tensor
 
 from steadygaze.imaging.decode import Pixels
 from steadygaze.runtime.runners import Floats
-from steadygaze_training.attacks.base import Attack, craft
+from steadygaze_training.attacks.base import LOUD, Attack, craft
 from steadygaze_training.attacks.deepfool import DeepFool
-from steadygaze_training.attacks.iterative import DIMIFGSM
 from steadygaze_training.batches import Classes, to_images, to_pixels
 from steadygaze_training.data.harmless import each_image, recompressed
 from steadygaze_training.defence.detector import FusedDetector
 from steadygaze_training.defence.squeezers import stretch
 from steadygaze_training.devices import accelerated, fast_precision
 from steadygaze_training.export.plan import ExportPlan
-from steadygaze_training.graphs.shell import Weights
+from steadygaze_training.graphs.shell import LARGEST_SMALL_SIZE, Weights
 from steadygaze_training.size_profiles import profile_for
 
 MOST_ATTACKED_PIXELS = 80 * 224 * 224
-FEWEST_ATTACKED = 40
-"""For each attack. These limit the time that large images take."""
+ALL_PIXELS_FROM = 240
+FEWEST_ATTACKED = 32
+"""For each attack. These limit the time that large images take. A fit on fewer images gets that much fewer attacks."""
 CARRIED_OVER = 3
 
 log = logging.getLogger(__name__)
@@ -59,8 +59,10 @@ def attacked_images(plan: ExportPlan, pixels: Pixels, truth: Classes) -> Iterato
         with fast_precision(device):
             return exact(images).float()
 
-    most = min(len(pixels), max(FEWEST_ATTACKED, MOST_ATTACKED_PIXELS // size**2))
-    for number, attack in enumerate(profile_for(size).fit_attacks):
+    affordable = MOST_ATTACKED_PIXELS * min(len(pixels), ALL_PIXELS_FROM) // (ALL_PIXELS_FROM * size**2)
+    most, attacks = min(len(pixels), max(FEWEST_ATTACKED, affordable)), profile_for(size).fit_attacks
+    loudest = [attack for attack in attacks if attack.budget == LOUD][-1] if size > LARGEST_SMALL_SIZE else None
+    for number, attack in enumerate(attacks):
         log.info("attacking %d images with %s", most, attack)
         chosen = (number * most + np.arange(most)) % len(pixels)
         images, labels = to_images(pixels[chosen]).to(device), torch.from_numpy(truth[chosen]).to(device)
@@ -69,7 +71,7 @@ def attacked_images(plan: ExportPlan, pixels: Pixels, truth: Classes) -> Iterato
         yield Attacked(attack, attacked := to_pixels(made), truth[chosen], faint=isinstance(attack, DeepFool))
         if attack.budget.norm == "linf" and attack.budget.radius > 3 / 255:
             yield Attacked(attack, _as_jpeg(attacked, random), truth[chosen])
-        if isinstance(attack, DIMIFGSM):
+        if attack is loudest:
             # An attack that was made on another model leaves the same traces, but moves this one's logits far less.
             # So does one that was made for another image.
             change = attacked.astype(np.int16) - pixels[chosen]
