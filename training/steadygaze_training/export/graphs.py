@@ -110,13 +110,13 @@ class GraphMaker:
 
     def _compare(self, candidate: Candidate, device: Device) -> tuple[Comparison, str | None]:
         """How the candidate did, and why it will not do, if so."""
-        runner = offline_runner(candidate.model.SerializeToString(), device, self._size)
+        exact = candidate.precision == "fp32"
+        runner = self._reference if exact else offline_runner(candidate.model.SerializeToString(), device, self._size)
         found: list[NDArray[np.int64]] = []
         expected = self._expected
         for inputs in zip(*map(_with_shifted_copies, self._inputs), strict=True):
             if len(expected) <= len(found):
                 expected.append(_labels(self._reference, inputs, "fp32"))
-            exact = candidate.precision == "fp32"
             found.append(expected[len(found)] if exact else _labels(runner, inputs, candidate.precision))
             # With a hundred images, two near ties can exceed the one-point limit by chance. So while any label differs,
             # shifted copies are compared too, until there are enough images to tell chance from a real loss.

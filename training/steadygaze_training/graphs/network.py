@@ -1,6 +1,5 @@
 """One network as an ONNX graph, ready to be linked into a bundle's."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -19,7 +18,10 @@ from steadygaze_training.graphs.running import noise, open_session, run, run_all
 SAMPLED_NODES = 300
 """The last nodes of a graph, among which Grad-CAM's way back must lie."""
 
-log = logging.getLogger(__name__)
+
+def _fixed_batch(model: ir.Model) -> int | None:
+    batch = (model.graph.inputs[0].shape or [None])[0]
+    return batch if isinstance(batch, int) else None
 
 
 def _take_samples(model: ir.Model, size: int) -> None:
@@ -28,10 +30,8 @@ def _take_samples(model: ir.Model, size: int) -> None:
     values = {str(one.name): one for node in tail for one in (*node.inputs, *node.outputs) if one and one.name}
     values |= {str(one.name): one for one in model.graph.outputs}
     computed = [name for name, value in values.items() if value.producer()]
-    batch = fixed if isinstance(fixed := (model.graph.inputs[0].shape or [None])[0], int) else 2
-    for name, content in zip(
-        computed, run(open_session(ir.to_proto(model), computed), noise(batch, size)), strict=True
-    ):
+    contents = run(open_session(ir.to_proto(model), computed), noise(_fixed_batch(model) or 2, size))
+    for name, content in zip(computed, contents, strict=True):
         if isinstance(content, np.ndarray):
             values[name].meta[SAMPLE] = content
 
@@ -59,8 +59,7 @@ class NetworkGraph:
     @property
     def batch(self) -> int | None:
         """The one batch size that it takes, or None if it takes any."""
-        batch = (self.model.graph.inputs[0].shape or [None])[0]
-        return batch if isinstance(batch, int) else None
+        return _fixed_batch(self.model)
 
     @property
     def classes(self) -> int:

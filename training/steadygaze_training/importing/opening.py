@@ -1,5 +1,6 @@
 """Open a model by what its name looks like. PyTorch is imported only for those that need it."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from steadygaze_training.checkpoint import Checkpoint
 
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".tar", ".bin", ".ckpt")
+
+log = logging.getLogger(__name__)
 
 
 def _checkpoint(source: Source) -> "Checkpoint":
@@ -40,6 +43,7 @@ def open_network(name: str) -> "Checkpoint":
 
 def open_source(source: Source) -> Exportable:
     source.given.check(source.prefix)
+    log.info("loading %s", source.name)
     if source.name.lower().endswith(".onnx"):
         if source.weights:
             raise ParameterError(f"an ONNX file has its own weights; leave {source.prefix}weights out")

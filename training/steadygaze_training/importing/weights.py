@@ -87,7 +87,8 @@ def read_tensors(path: Path) -> Tensors:
                 stored = torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ParameterError(
-            f"{path} holds something other than weights and plain data, such as code, which is never run; {advice}"
+            f"{path} holds something other than weights and plain data, such as code, which is never run, or was "
+            f"saved with another pickle protocol than PyTorch's own; {advice}"
         ) from error
     except (
         SafetensorError,
