@@ -23,9 +23,10 @@ from steadygaze_training.graphs.shell import LARGEST_SMALL_SIZE, Weights
 from steadygaze_training.size_profiles import profile_for
 
 MOST_ATTACKED_PIXELS = 80 * 224 * 224
-ALL_PIXELS_FROM = 240
 FEWEST_ATTACKED = 32
-"""For each attack. These limit the time that large images take. A fit on fewer images gets that much fewer attacks."""
+"""For each attack. These limit the time that large images take."""
+SMALL_FIT = 150
+"""A fit on fewer images gets a third of those pixels."""
 CARRIED_OVER = 3
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def attacked_images(plan: ExportPlan, pixels: Pixels, truth: Classes) -> Iterato
         with fast_precision(device):
             return exact(images).float()
 
-    affordable = MOST_ATTACKED_PIXELS * min(len(pixels), ALL_PIXELS_FROM) // (ALL_PIXELS_FROM * size**2)
+    affordable = MOST_ATTACKED_PIXELS // size**2 // (3 if len(pixels) < SMALL_FIT else 1)
     most, attacks = min(len(pixels), max(FEWEST_ATTACKED, affordable)), profile_for(size).fit_attacks
     loudest = [attack for attack in attacks if attack.budget == LOUD][-1] if size > LARGEST_SMALL_SIZE else None
     for number, attack in enumerate(attacks):
