@@ -11,15 +11,16 @@ from torch import Tensor
 
 from steadygaze.imaging.decode import Pixels
 from steadygaze.runtime.runners import Floats
-from steadygaze_training.attacks.base import LOUD, Attack, craft
+from steadygaze_training.attacks.base import Attack, craft
 from steadygaze_training.attacks.deepfool import DeepFool
+from steadygaze_training.attacks.iterative import DIMIFGSM
 from steadygaze_training.batches import Classes, to_images, to_pixels
 from steadygaze_training.data.harmless import each_image, recompressed
 from steadygaze_training.defence.detector import FusedDetector
 from steadygaze_training.defence.squeezers import stretch
 from steadygaze_training.devices import accelerated, fast_precision
 from steadygaze_training.export.plan import ExportPlan
-from steadygaze_training.graphs.shell import LARGEST_SMALL_SIZE, Weights
+from steadygaze_training.graphs.shell import Weights
 from steadygaze_training.size_profiles import profile_for
 
 MOST_ATTACKED_PIXELS = 80 * 224 * 224
@@ -61,9 +62,8 @@ def attacked_images(plan: ExportPlan, pixels: Pixels, truth: Classes) -> Iterato
             return exact(images).float()
 
     affordable = MOST_ATTACKED_PIXELS // size**2 // (3 if len(pixels) < SMALL_FIT else 1)
-    most, attacks = min(len(pixels), max(FEWEST_ATTACKED, affordable)), profile_for(size).fit_attacks
-    loudest = [attack for attack in attacks if attack.budget == LOUD][-1] if size > LARGEST_SMALL_SIZE else None
-    for number, attack in enumerate(attacks):
+    most = min(len(pixels), max(FEWEST_ATTACKED, affordable))
+    for number, attack in enumerate(profile_for(size).fit_attacks):
         log.info("attacking %d images with %s", most, attack)
         chosen = (number * most + np.arange(most)) % len(pixels)
         images, labels = to_images(pixels[chosen]).to(device), torch.from_numpy(truth[chosen]).to(device)
@@ -72,7 +72,7 @@ def attacked_images(plan: ExportPlan, pixels: Pixels, truth: Classes) -> Iterato
         yield Attacked(attack, attacked := to_pixels(made), truth[chosen], faint=isinstance(attack, DeepFool))
         if attack.budget.norm == "linf" and attack.budget.radius > 3 / 255:
             yield Attacked(attack, _as_jpeg(attacked, random), truth[chosen])
-        if attack is loudest:
+        if isinstance(attack, DIMIFGSM):
             # An attack that was made on another model leaves the same traces, but moves this one's logits far less.
             # So does one that was made for another image.
             change = attacked.astype(np.int16) - pixels[chosen]
