@@ -1,5 +1,6 @@
 """The errors that a user can cause or fix. Each message is one line that gives the cause and the fix."""
 
+import math
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
@@ -72,6 +73,20 @@ class DamagedImageError(SteadygazeError):
 
 class ParameterError(SteadygazeError):
     status = 422
+
+
+class ProbingError(SteadygazeError):
+    """It has no `Retry-After`, because the same image would be refused again."""
+
+    status = 429
+
+
+class RateLimitError(SteadygazeError):
+    status = 429
+
+    def __init__(self, key: str, seconds: float) -> None:
+        super().__init__(f"the key {key} is over its rate limit; try again after the time in Retry-After")
+        vars(self)["headers"] = {"Retry-After": str(math.ceil(seconds))}
 
 
 class UnavailableError(SteadygazeError):

@@ -175,8 +175,8 @@ class Manifest(Record, frozen=True):
     maps: bool = True
     """Whether the graphs' heatmaps are real. If not, the service gives none."""
     flag: FlagRule
-    memory_radius: PositiveFloat | None = None
-    """The distance between thumbnails, in 8-bit levels, within which two images are near copies. Reserved."""
+    memory_radius: float | None = Field(default=None, ge=0, lt=0.5)
+    """The share of two sketches' bits up to which their images are near copies. None is the usual one, and 0 is off."""
     provenance: Provenance
     files: dict[FileName, str] = {}
     """The SHA-256 of every other file in the bundle."""

@@ -41,6 +41,12 @@ class Metrics:
         self.images = cache(counter("images", "Images classified.", "model").labels)
         self.predictions = cache(counter("predictions", "Images classified, by label.", "model", "label").labels)
         self.flags = cache(counter("flags", "Images flagged at the operator's rate.", "model", "kind").labels)
+        self.probing = cache(
+            counter("probing", "Images that are near copies of earlier ones.", "model", "key", "finding").labels
+        )
+        self.key_images = cache(counter("key_images", "Images classified, by API key.", "key").labels)
+        self.limited = counter("limited", "Requests refused by their key's rate limit.", "key").labels
+        self.unshared = counter("memory_unshared", "Images remembered while the shared store was out of reach.")
         self.shed = counter("shed", "Requests refused because a queue was full.")
         self.reloads = counter("reloads", "Attempts to replace a model.", "model", "outcome").labels
         self.queue_depth = cache(gauge("queue_depth", "Places in use in a model's queue.", "model").labels)

@@ -10,7 +10,7 @@ from steadygaze.manifest import Arrival, DefenceKind, Device, InputRule, Precisi
 from steadygaze.p_values import check_rate
 
 Kind = Literal["none", "attention_shift", "attention_attenuation", "other"]
-Reason = Literal["pixels", "attention"]
+Reason = Literal["pixels", "attention", "conflict"]
 HeatmapDetail = Literal["overlay", "grid", "layers", "none"]
 
 
@@ -23,7 +23,7 @@ class Prediction(BaseModel):
 class Flag(BaseModel):
     """Whether the image seems tampered with. It is an alarm, not a proof either way."""
 
-    flagged: bool = Field(description="`p_value <= false_alarm_rate`.", examples=[True])
+    flagged: bool = Field(description="Whether there are any `reasons`.", examples=[True])
     kind: Kind = Field(description="How attention changed. `none` unless flagged.", examples=["attention_shift"])
     reasons: list[Reason] = Field(description="Which evidence raised it. Empty unless flagged.", examples=[["pixels"]])
     false_alarm_rate: float = Field(description="The rate in force.", examples=[0.01])
@@ -31,6 +31,13 @@ class Flag(BaseModel):
     calibration: Arrival = Field(description="The clean images that `p_value` refers to.", examples=["photo"])
     shift: float = Field(description="How far the sentinel's attention moved: 0 to 1.39.", examples=[0.41])
     attenuation: float = Field(description="The share of that attention lost: -1 to 1.", examples=[0.12])
+
+
+class Probing(BaseModel):
+    """What the service remembers of this caller's recent images."""
+
+    near_copies: int = Field(description="How many different images like this one came before it.", examples=[0])
+    frozen: bool = Field(description="Whether the scores and maps are an earlier copy's. The label is this image's.")
 
 
 class Views(BaseModel):
@@ -84,6 +91,9 @@ class Classification(ModelIdentity):
     flag: Flag
     views: Views
     heatmap: Heatmap | None = Field(description="Null with `heatmap=none`, or if the model has no maps.")
+    probing: Probing | None = Field(
+        None, description="Left out if there is no memory.", exclude_if=lambda one: one is None
+    )
 
 
 class Withheld(ModelIdentity):

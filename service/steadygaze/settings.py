@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr
 
 from steadygaze.defaults import MAX_PIXELS, SHIPPED, DeviceChoice
+from steadygaze.keys import ApiKey, named
 
 MEBIBYTE = 2**20
 
@@ -17,10 +18,12 @@ def _split(value: Any) -> Any:
     return [item for part in re.split(r"[,\r\n]", value.removeprefix("\ufeff")) if (item := part.strip())]
 
 
-def _sendable(key: SecretStr) -> SecretStr:
-    if " " in (text := key.get_secret_value()) or not text.isprintable():
-        raise ValueError("a key holds a space or a control character; separate keys with commas or line breaks")
-    return key
+def _store_url(url: SecretStr) -> SecretStr:
+    if not re.fullmatch(
+        r"rediss?://([^/@\s]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?\S*)?", url.get_secret_value()
+    ):
+        raise ValueError("it looks like redis://HOST, or rediss://:PASSWORD@HOST:PORT/DATABASE")
+    return url
 
 
 def _origin(text: str) -> str:
@@ -56,11 +59,19 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     )
     on_flag: Literal["report", "withhold"] = Field("report", description="withhold gives a flagged image no label")
     reveal: Literal["all", "label"] = Field("all", description="label hides scores, maps and flags from callers")
-    api_keys: Annotated[list[Annotated[SecretStr, AfterValidator(_sendable)]], Separated] | None = Field(
+    api_keys: Annotated[list[ApiKey], Separated, AfterValidator(named)] | None = Field(
         None,
         min_length=1,
-        description="keys that callers must send, separated by commas or line breaks; prefer the variable",
+        description="keys, each as KEY or 'KEY name=NAME rate=N/s', with commas between; prefer the variable",
     )
+    on_probing: Literal["freeze", "refuse", "off"] = Field(
+        "freeze", description="what many near copies of an image get; off keeps no memory"
+    )
+    memory_url: Annotated[SecretStr, AfterValidator(_store_url)] | None = Field(
+        None, description="a Redis or Valkey server through which replicas share their memory, as redis://HOST"
+    )
+    memory_images: int = Field(100_000, ge=100, le=10_000_000, description="images remembered for each key and model")
+    memory_hours: float = Field(24, gt=0, le=8760, description="how long an image is remembered")
 
     max_body_mib: int = Field(200, ge=1, description="the largest request body")
     max_pixels: int = Field(MAX_PIXELS, ge=1, le=170_000_000, description="the largest image")

@@ -13,6 +13,7 @@ from steadygaze.bundles.writing import seal, staged
 from steadygaze.errors import DataError
 from steadygaze.imaging.folders import ImageSet, find_images
 from steadygaze.manifest import ARRIVALS, CALIBRATION_FILE, CARD_FILE, Arrival, Calibration, Device
+from steadygaze.memory.radius import describe_radius, radius_for
 from steadygaze.p_values import images_needed, rate_spread, usable_rate
 from steadygaze.runtime.runners import Runner
 
@@ -90,11 +91,16 @@ def calibrate(bundle: Bundle, data: Path, out: Path, *, false_alarm_rate: float 
         )
         for name in manifest.files.keys() - {CALIBRATION_FILE}:
             (folder / name).write_bytes(bundle.read(name))
-        seal(folder, manifest.model_copy(update={"flag": flag}), calibration)
+        seal(
+            folder,
+            manifest.model_copy(update={"flag": flag, "memory_radius": (radius := radius_for(images.pixels))}),
+            calibration,
+        )
         if (bundle.path / CARD_FILE).exists():
             # Its owner may have added to the card, so only the line that changed is replaced.
             lines = (calibration_line(one).encode() for one in (old, calibration))
             (folder / CARD_FILE).write_bytes((bundle.path / CARD_FILE).read_bytes().replace(next(lines), next(lines)))
+    log.info(describe_radius(radius))
     for arrival, count in calibration.counts.items():
         if arrival in new["cpu"]:
             log.info(describe_rate(arrival, count, rate))

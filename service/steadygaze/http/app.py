@@ -20,14 +20,16 @@ from steadygaze.http.routes.status import status_routes
 from steadygaze.http.uploads import Receiver
 from steadygaze.inference.observers import service_observers
 from steadygaze.inference.pipeline import Pipeline
+from steadygaze.inference.recall import Recall
 from steadygaze.inference.registry import Registry
+from steadygaze.memory.keeper import Keeper, KeeperLine, RemoteKeeper
 from steadygaze.metrics import Metrics
 from steadygaze.settings import Settings
 
 OPEN_PATHS = {*PROBES, *FILES, "/docs", "/openapi.json"}
 
 
-def create_app(registry: Registry, settings: Settings, metrics: Metrics) -> FastAPI:
+def create_app(registry: Registry, settings: Settings, metrics: Metrics, keeper: Keeper | RemoteKeeper) -> FastAPI:
     app = FastAPI(
         title="steadygaze",
         version=version("steadygaze"),
@@ -38,8 +40,11 @@ def create_app(registry: Registry, settings: Settings, metrics: Metrics) -> Fast
         redirect_slashes=False,
         exception_handlers={HTTPException: on_http_error, RequestValidationError: on_bad_parameters},
     )
-    pipeline = Pipeline(settings, metrics, service_observers(metrics))
-    receiver = Receiver(settings, metrics, Admission(settings, metrics, pipeline.lanes.heavy_pace))
+    line = KeeperLine(keeper)
+    pipeline = Pipeline(
+        settings, metrics, service_observers(metrics), None if settings.on_probing == "off" else Recall(line)
+    )
+    receiver = Receiver(settings, metrics, Admission(settings, metrics, pipeline.lanes.heavy_pace), line)
     images, status = image_routes(registry, receiver, pipeline), status_routes(registry, settings, metrics)
     # OpenAPI leaves these out: one is a page, and the other has a specification of its own.
     undescribed = [*open_inference_routes(registry, receiver, pipeline, settings), *page_routes()]

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from steadygaze.errors import OverloadedError, SteadygazeError, UnauthorisedError, UnavailableError
+from steadygaze.errors import OverloadedError, RateLimitError, SteadygazeError, UnauthorisedError, UnavailableError
 from steadygaze.http.problems import problem_response
 from steadygaze.inference.assessment import Caller
 from steadygaze.logs import request_id
@@ -42,7 +42,8 @@ class RequestMiddleware:
         self._fixed = keyless | {route.path for route in routes if not route.param_convertors}
         self._next_refusal = 0.0
         self._patterns = [route for route in routes if route.param_convertors]
-        self._keys = [sha256(key.get_secret_value().encode()).digest() for key in settings.api_keys or ()]
+        self._keys = [sha256(key.secret.get_secret_value().encode()).digest() for key in settings.api_keys or ()]
+        self._names = [str(key.name) for key in settings.api_keys or ()]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -75,7 +76,7 @@ class RequestMiddleware:
         except SteadygazeError as error:
             if isinstance(error, OverloadedError):
                 self._metrics.shed.inc()
-            if isinstance(error, OverloadedError | UnauthorisedError):
+            if isinstance(error, OverloadedError | UnauthorisedError | RateLimitError):
                 # Only a shutdown cancels a request, and then the refusal is sent at once.
                 with suppress(asyncio.CancelledError):
                     await self._turn_to_refuse(error)
@@ -101,7 +102,7 @@ class RequestMiddleware:
         await asyncio.sleep(delay)
 
     def _check_key(self, headers: Headers) -> str:
-        """Return the name of the key that the request carries: `key-1` for the first, and so on."""
+        """Return the name of the key that the request carries."""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         key = headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else "")
         # Digests hide a key's length, and comparing with every key hides which one matched.
@@ -109,7 +110,7 @@ class RequestMiddleware:
         matches = [hmac.compare_digest(digest, known) for known in self._keys]
         if not any(matches):
             raise UnauthorisedError("the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
-        return f"key-{matches.index(True) + 1}"
+        return self._names[matches.index(True)]
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         # An unknown path is the caller's own text. It could hold a key, or create unlimited metric series.
@@ -126,4 +127,6 @@ class RequestMiddleware:
                 "status": status,
                 "ms": round(seconds * 1000, 1),
             }
+            if (caller := scope.get("state", {}).get("caller")) and caller.key:
+                fields["key"] = caller.key
             log.info("request", extra={"fields": fields | {"client": (scope["client"] or [None])[0]}})

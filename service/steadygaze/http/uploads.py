@@ -12,12 +12,14 @@ from typing import BinaryIO, TypeVar, cast
 from starlette.datastructures import UploadFile
 from starlette.requests import ClientDisconnect, Request
 
-from steadygaze.errors import ParameterError
+from steadygaze.errors import ParameterError, RateLimitError
 from steadygaze.http.admission import BATCH_WINDOW, Admission
 from steadygaze.http.bodies import LARGE_BODY, Body, Spool
 from steadygaze.http.forms import MANY, ONE, FormReader, files_in_json, is_json
 from steadygaze.inference.assessment import Upload
 from steadygaze.inference.model import ServedModel
+from steadygaze.keys import Spending
+from steadygaze.memory.keeper import KeeperLine
 from steadygaze.metrics import Metrics
 from steadygaze.settings import Settings
 
@@ -28,7 +30,8 @@ Unpack = Callable[[BinaryIO], list[BinaryIO]]
 class Receiver:
     """Large bodies wait in unnamed temporary files, which vanish when their request ends."""
 
-    def __init__(self, settings: Settings, metrics: Metrics, admission: Admission) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics, admission: Admission, line: KeeperLine) -> None:
+        self._line, self._limited = line, {key.name for key in settings.api_keys or () if key.rate}
         self._settings, self._metrics, self._admission = settings, metrics, admission
         self._spool, self._unpacker = Spool(settings), ThreadPoolExecutor(1, "unpacker")
 
@@ -61,7 +64,13 @@ class Receiver:
             elif batch and not multipart:
                 raise ParameterError(f"a batch is a multipart form or JSON; send the images in a field named {MANY!r}")
             with self._admission.place(model, len(files), large=large) as count_as_large:
+                await self._spend(request.state.caller.key, len(files))
                 yield [Upload(file, request.state.caller, place, count_as_large) for place, file in enumerate(files)]
+
+    async def _spend(self, key: str | None, images: int) -> None:
+        if key and key in self._limited and (wait := await self._line.ask(Spending(key, images))):
+            self._metrics.limited(key).inc()
+            raise RateLimitError(key, wait)
 
 
 async def _raw(body: Body, stack: AsyncExitStack) -> list[BinaryIO]:

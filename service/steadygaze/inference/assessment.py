@@ -6,6 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 from steadygaze.imaging.decode import Picture
 from steadygaze.inference.model import ServedModel
+from steadygaze.inference.recall import Recalled
 from steadygaze.runtime.runners import Reading
 from steadygaze.schemas import Flag
 
@@ -14,7 +15,7 @@ class Caller(NamedTuple):
     """Who sent a request. Both fields are None for `Classifier`, which has no requests."""
 
     key: str | None = None
-    """Names the API key that was used, without revealing it. None if the service has no keys."""
+    """The name of the API key that was used. None if the service has no keys."""
     request_id: str | None = None
 
 
@@ -36,13 +37,16 @@ class Assessment:
     picture: Picture
     reading: Reading
     """As the graph gave it, before a flag could change the label."""
+    own_flag: Flag
+    """From this image alone, at the operator's false-alarm rate. The label follows it, whatever the memory holds."""
     flag: Flag
-    """At the operator's false-alarm rate."""
+    """The same, raised too if the memory found a conflict."""
+    recalled: Recalled | None
     withheld: bool
 
     @property
     def class_index(self) -> int:
-        return int(self.model.judge.decided(self.reading, self.flag).probabilities.argmax())
+        return int(self.model.judge.decided(self.reading, self.own_flag).probabilities.argmax())
 
     @property
     def label(self) -> str:

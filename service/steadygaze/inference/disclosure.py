@@ -1,14 +1,16 @@
-"""The operator's `--on-flag` and `--reveal` policies. Every reply is built from a `Disclosure`, so none can leak."""
+"""The operator's `--on-flag`, `--on-probing` and `--reveal`. Replies are built only from a `Disclosure`."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from steadygaze.errors import ForbiddenError, ParameterError
+from steadygaze.errors import ForbiddenError, ParameterError, ProbingError
 from steadygaze.imaging.decode import Picture
 from steadygaze.inference.assessment import Assessment
+from steadygaze.inference.recall import Recalled
+from steadygaze.inference.verdict import Judge
 from steadygaze.runtime.runners import Reading
-from steadygaze.schemas import Flag, ModelInfo
+from steadygaze.schemas import Flag, ModelInfo, Probing
 from steadygaze.settings import Settings
 
 
@@ -24,11 +26,18 @@ class Disclosure:
     """None if the service reveals labels only."""
     reading: Reading
     """All zeros if the label is withheld, or if the service reveals labels only."""
+    probing: Probing | None
+    """None if there is no memory, or if the service reveals labels only."""
+
+
+def with_conflict(judge: Judge, flag: Flag, recalled: Recalled | None) -> Flag:
+    return judge.with_reasons(flag, [*flag.reasons, "conflict"]) if recalled and recalled.found.conflict else flag
 
 
 class Policy:
     def __init__(self, settings: Settings) -> None:
         self._withholds_flagged = settings.on_flag == "withhold"
+        self._refuses_probing = settings.on_probing == "refuse"
         self.label_only = settings.reveal == "label"
 
     def withholds(self, flag: Flag) -> bool:
@@ -43,13 +52,23 @@ class Policy:
     def disclose(self, assessment: Assessment, callers_rate: float | None) -> Disclosure:
         """A caller's own false-alarm rate changes its flag, and so can change its label.
 
-        It is ignored for a withheld image, and under `--reveal label`, where trying rates would reveal the p-value.
+        It is ignored for a withheld or frozen image and under `--reveal label`: trying rates would reveal the p-value.
         """
-        picture, model, flag = assessment.picture, assessment.model, assessment.flag
-        hidden = assessment.withheld or self.label_only
-        if callers_rate is not None and not hidden:
-            flag = model.judge.flag(assessment.reading, picture.arrival, callers_rate)
-        reading = model.judge.decided(assessment.reading, flag)
+        picture, model, flag, recalled = assessment.picture, assessment.model, assessment.own_flag, assessment.recalled
+        hidden, judge = assessment.withheld or self.label_only, model.judge
+        if recalled and recalled.frozen:
+            if self._refuses_probing:
+                raise ProbingError(
+                    f"this is one of {recalled.found.near_copies + 1} near copies of an image; send others"
+                )
+            reading = recalled.frozen
+            flag = judge.with_reasons(
+                judge.flag(reading, picture.arrival, flag.false_alarm_rate), assessment.flag.reasons
+            )
+        else:
+            if callers_rate is not None and not hidden:
+                flag = judge.flag(assessment.reading, picture.arrival, callers_rate)
+            reading, flag = judge.decided(assessment.reading, flag), with_conflict(judge, flag, recalled)
         index = None if assessment.withheld else int(reading.probabilities.argmax())
         return Disclosure(
             picture,
@@ -57,4 +76,5 @@ class Policy:
             index,
             None if self.label_only else flag,
             Reading(*map(np.zeros_like, reading)) if hidden else reading,
+            recalled.probing if recalled and not self.label_only else None,
         )

@@ -5,6 +5,7 @@ from steadygaze.bundles.replay import Replay
 from steadygaze.cpus import usable_cpus
 from steadygaze.inference.verdict import Judge
 from steadygaze.manifest import ARRIVALS, Device
+from steadygaze.memory.radius import DEFAULT_RADIUS
 from steadygaze.metrics import Metrics
 from steadygaze.runtime.devices import open_on
 from steadygaze.runtime.engine import Engine
@@ -27,6 +28,7 @@ class ServedModel:
         manifest = bundle.manifest
         graph = manifest.graph(device)
         self.judge, self.second_input = Judge(bundle, device), manifest.second_input
+        self.memory_radius = DEFAULT_RADIUS if manifest.memory_radius is None else manifest.memory_radius
         rate = settings.false_alarm_rate or manifest.flag.false_alarm_rate
         for arrival in ARRIVALS:
             self.judge.check_rate(rate, arrival)

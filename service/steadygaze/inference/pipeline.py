@@ -7,11 +7,12 @@ from typing import TypeVar
 
 from steadygaze.errors import ForbiddenError
 from steadygaze.inference.assessment import Assessment, Upload
-from steadygaze.inference.disclosure import Disclosure, Policy
+from steadygaze.inference.disclosure import Disclosure, Policy, with_conflict
 from steadygaze.inference.lanes import TINY_PIXELS, Lanes
 from steadygaze.inference.model import ServedModel
 from steadygaze.inference.observers import Observer
 from steadygaze.inference.overlay import jpeg, overlay
+from steadygaze.inference.recall import Recall
 from steadygaze.inference.side_by_side import comparison
 from steadygaze.metrics import Metrics
 from steadygaze.schemas import (
@@ -31,8 +32,11 @@ log = logging.getLogger(__name__)
 
 
 class Pipeline:
-    def __init__(self, settings: Settings, metrics: Metrics, observers: Sequence[Observer] = ()) -> None:
-        self._metrics, self._observers = metrics, observers
+    def __init__(
+        self, settings: Settings, metrics: Metrics, observers: Sequence[Observer] = (), recall: Recall | None = None
+    ) -> None:
+        """Without `recall`, no answer depends on earlier images."""
+        self._metrics, self._observers, self._recall = metrics, observers, recall
         self.policy = Policy(settings)
         self.lanes = Lanes(settings)
 
@@ -45,7 +49,9 @@ class Pipeline:
             return Withheld.model_validate(judge.identity | {"label": None, "class_index": None, "flag": flag})
         small = math.prod(picture.size) <= TINY_PIXELS
         tiny = options.heatmap in ("grid", "none") or (options.heatmap == "overlay" and small)
-        return await self._render(lambda: judge.describe(shown.reading, picture, flag, options), tiny=tiny)
+        return await self._render(
+            lambda: judge.describe(shown.reading, picture, flag, options, shown.probing), tiny=tiny
+        )
 
     async def heatmap(self, upload: Upload, model: ServedModel, options: HeatmapOptions) -> bytes:
         """A JPEG of the upload under its Grad-CAM map."""
@@ -63,14 +69,17 @@ class Pipeline:
         return await self._render(draw)
 
     async def examine(self, upload: Upload, model: ServedModel, options: ImageOptions) -> Disclosure:
-        """Decode, run and flag one image, and tell the observers. Every route gets its result through this."""
+        """Decode, run, flag and remember one image, and tell the observers. Every route goes through this."""
         with self._metrics.timing("decode"):
             picture = await self.lanes.decode(upload, model.info.input, model.second_input)
         if options.false_alarm_rate is not None:
             model.judge.check_rate(options.false_alarm_rate, picture.arrival)
         reading = await model.engine.read(*picture.inputs)
-        flag = model.judge.flag(reading, picture.arrival, model.info.false_alarm_rate)
-        assessment = Assessment(upload, model, picture, reading, flag, self.policy.withholds(flag))
+        own, recalled = model.judge.flag(reading, picture.arrival, model.info.false_alarm_rate), None
+        if self._recall:
+            recalled = await self._recall(upload.caller.key, model, picture, model.judge.decided(reading, own), own)
+        flag = with_conflict(model.judge, own, recalled)
+        assessment = Assessment(upload, model, picture, reading, own, flag, recalled, self.policy.withholds(flag))
         for observe in self._observers:
             try:
                 observe(assessment)

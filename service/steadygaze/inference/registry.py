@@ -4,6 +4,7 @@ import asyncio
 import logging
 import weakref
 from collections import Counter
+from itertools import product
 from typing import get_args
 
 from steadygaze.bundles.bundle import Bundle
@@ -113,6 +114,11 @@ class Registry:
             self._metrics.flags(name, kind)
         self._metrics.reloads(name, "failed")
         self._metrics.images(name)
+        for key, finding in product(
+            [key.name for key in self._settings.api_keys or ()] or [""], ("conflict", "frozen")
+        ):
+            self._metrics.probing(name, key, finding)
+            self._metrics.key_images(key)
         self._metrics.false_alarm_rate(name).set(model.info.false_alarm_rate)
         self._metrics.queue_depth(name)
         self._metrics.queue_limit(name).set(self._settings.max_queue)

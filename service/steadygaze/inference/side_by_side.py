@@ -54,7 +54,7 @@ def comparison(picture: Picture, reading: Reading, answer: Classification) -> Im
         ),
     ]
     flag = answer.flag
-    outcome = f"Flagged by its {' and '.join(flag.reasons)}" if flag.flagged else "Not flagged"
+    outcome = f"Flagged: {' and '.join(flag.reasons)}" if flag.flagged else "Not flagged"
     return side_by_side(panels, f"{outcome} (p = {flag.p_value:.2g})", ALARM_INK if flag.flagged else INK)
 
 

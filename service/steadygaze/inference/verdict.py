@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Iterable
-from typing import TypeVar, get_args
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -13,12 +13,24 @@ from steadygaze.inference.overlay import fitted_size, jpeg, overlay, paint
 from steadygaze.manifest import VIEW_NAMES, Arrival, Device
 from steadygaze.p_values import CleanScores
 from steadygaze.runtime.runners import Floats, Reading
-from steadygaze.schemas import Classification, ClassifyOptions, Flag, Heatmap, Kind, Layers, Prediction, Reason, Views
+from steadygaze.schemas import (
+    Classification,
+    ClassifyOptions,
+    Flag,
+    Heatmap,
+    Kind,
+    Layers,
+    Prediction,
+    Probing,
+    Reason,
+    Views,
+)
 
 OVERLAY_SIDE = 256
 MOST_ENLARGED = 2
 LAYER_SIDE = 512
-REASONS: tuple[Reason, ...] = get_args(Reason)
+REASONS: tuple[Reason, ...] = ("pixels", "attention")
+"""In the order of the graph's `reason_scores`."""
 
 Value = TypeVar("Value")
 
@@ -61,6 +73,13 @@ class Judge:
             attenuation=attenuation,
         )
 
+    def with_reasons(self, flag: Flag, reasons: list[Reason]) -> Flag:
+        """The flag's measures, raised for exactly these reasons, or not at all."""
+        if reasons == flag.reasons:
+            return flag
+        kind = self._kind(flag.shift, flag.attenuation) if reasons else "none"
+        return flag.model_copy(update={"flagged": bool(reasons), "reasons": reasons, "kind": kind})
+
     def _kind(self, shift: float, attenuation: float) -> Kind:
         if shift > self._rule.shift_threshold:
             return "attention_shift"
@@ -86,7 +105,9 @@ class Judge:
         confidence = round(float(probabilities[index]), 4)
         return Prediction(label=self._manifest.labels[index], class_index=index, confidence=confidence)
 
-    def describe(self, reading: Reading, picture: Picture, flag: Flag, options: ClassifyOptions) -> Classification:
+    def describe(
+        self, reading: Reading, picture: Picture, flag: Flag, options: ClassifyOptions, probing: Probing | None = None
+    ) -> Classification:
         order = np.argsort(-reading.probabilities, kind="stable").tolist()
         top = [self.prediction(reading.probabilities, index) for index in order[: options.top_k]]
         views = self._by_view(map(self.prediction, reading.view_probabilities))
@@ -99,7 +120,13 @@ class Judge:
             layers = self._layers(picture, reading) if options.heatmap == "layers" else None
             grid = reading.heatmap.astype(float).round(4).tolist()
             heatmap = Heatmap(grid=grid, region=picture.deciding.region, image=image, layers=layers)
-        fields = {"top": top, "flag": flag, "views": Views.model_validate(views), "heatmap": heatmap}
+        fields = {
+            "top": top,
+            "flag": flag,
+            "views": Views.model_validate(views),
+            "heatmap": heatmap,
+            "probing": probing,
+        }
         return Classification.model_validate(self.identity | vars(top[0]) | fields)
 
     def _by_view(self, values: Iterable[Value]) -> dict[str, Value]:

@@ -46,14 +46,14 @@ class Client(BaseClassifier[Answer]):
             headers={"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {},  # type: ignore[dict-item]
             maxsize=connections + 1,
             timeout=timeout,
-            # Classifying changes nothing, so a POST is safe to repeat. A 413 would only be refused again.
+            # A retry counts once, so a POST is safe to repeat. A 429 is repeated only if it has a Retry-After.
             retries=urllib3.Retry(
                 total=retries,
                 connect=min(2, retries),
                 read=min(1, retries),
                 redirect=False,
                 allowed_methods=None,
-                status_forcelist=(429, 503),
+                status_forcelist=(503,),
                 backoff_factor=0.1,
                 backoff_max=5,
                 raise_on_status=False,

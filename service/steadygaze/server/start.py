@@ -9,6 +9,7 @@ from prometheus_client import start_http_server
 from prometheus_client.registry import Collector
 
 from steadygaze.errors import SteadygazeError
+from steadygaze.memory.keeper import Keeper
 from steadygaze.metrics import Metrics
 from steadygaze.server.process import prepare_process
 from steadygaze.server.supervisor import Supervisor
@@ -22,13 +23,17 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings) -> None:
     prepare_process(settings)
     with _listen(settings.host, settings.port) as listener:
+        keeper = Keeper(settings)
+        keeper.sweep_for_ever()
         if settings.workers == 1:
             from steadygaze.server.worker import Worker
 
             metrics = Metrics()
-            Worker(settings, metrics, lambda _: _announce(settings, listener, metrics.published)).run([listener])
+            Worker(settings, metrics, keeper, lambda _: _announce(settings, listener, metrics.published)).run(
+                [listener]
+            )
         else:
-            supervisor = Supervisor(settings, listener)
+            supervisor = Supervisor(settings, listener, keeper)
             supervisor.run(lambda: _announce(settings, listener, supervisor.metrics))
 
 

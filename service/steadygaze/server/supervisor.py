@@ -16,6 +16,7 @@ from typing import Any
 
 from steadygaze.errors import SteadygazeError
 from steadygaze.manifest import DEVICES
+from steadygaze.memory.keeper import Keeper, RemoteKeeper
 from steadygaze.metrics import Metrics
 from steadygaze.server.process import prepare_process
 from steadygaze.server.shared_metrics import AllWorkers, WorkerEnd
@@ -28,7 +29,9 @@ STOP_MARGIN_SECONDS = 2
 log = logging.getLogger(__name__)
 
 
-def _work(settings: Settings, listener: socket.socket, status: "Connection[Any, Any]", *pipes: Any) -> None:
+def _work(
+    settings: Settings, listener: socket.socket, status: "Connection[Any, Any]", keeper: RemoteKeeper, *pipes: Any
+) -> None:
     """A worker process. It sends the supervisor its device once it is ready, or else why it cannot start."""
     # Ctrl-C reaches the whole process group. Until this worker serves, stopping it is the supervisor's job.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -37,7 +40,7 @@ def _work(settings: Settings, listener: socket.socket, status: "Connection[Any, 
 
     metrics = Metrics(all_workers := WorkerEnd(*pipes))
     try:
-        worker = Worker(settings, metrics, status.send)
+        worker = Worker(settings, metrics, keeper, status.send)
     except SteadygazeError as error:
         status.send(str(error))
         sys.exit(1)
@@ -70,8 +73,8 @@ class Child:
 class Supervisor:
     """Passes SIGHUP on, and on SIGTERM gives the workers `shutdown_timeout` to finish their requests."""
 
-    def __init__(self, settings: Settings, listener: socket.socket) -> None:
-        self._settings, self._listener = settings, listener
+    def __init__(self, settings: Settings, listener: socket.socket, keeper: Keeper) -> None:
+        self._settings, self._listener, self._keeper = settings, listener, keeper
         self._children: list[Child] = []
         self._signals: set[int] = set()
         self._announced, self._retry_at = False, 0.0
@@ -114,7 +117,7 @@ class Supervisor:
     def _spawn(self) -> None:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        pipes = (theirs, *self.metrics.connect())
+        pipes: tuple[Any, ...] = (theirs, self._keeper.connect(), *self.metrics.connect())
         process = context.Process(target=_work, args=(self._settings, self._listener, *pipes))
         process.start()
         for pipe in pipes:

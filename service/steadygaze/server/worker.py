@@ -15,6 +15,7 @@ import uvicorn
 from steadygaze.http.app import create_app
 from steadygaze.inference.registry import Registry
 from steadygaze.manifest import Device
+from steadygaze.memory.keeper import Keeper, RemoteKeeper
 from steadygaze.metrics import Metrics
 from steadygaze.server.connections import KEEP_ALIVE_SECONDS, BoundedProtocol, Connections
 from steadygaze.settings import Settings
@@ -25,11 +26,13 @@ log = logging.getLogger(__name__)
 class Worker(uvicorn.Server):
     """`run` does not return: the process ends with it."""
 
-    def __init__(self, settings: Settings, metrics: Metrics, on_ready: Callable[[Device], None]) -> None:
+    def __init__(
+        self, settings: Settings, metrics: Metrics, keeper: Keeper | RemoteKeeper, on_ready: Callable[[Device], None]
+    ) -> None:
         self._registry, self._on_ready = Registry(settings, metrics), on_ready
         self._connections, self._exit_status = Connections(settings), 0
         config = uvicorn.Config(
-            create_app(self._registry, settings, metrics),
+            create_app(self._registry, settings, metrics, keeper),
             # uvloop accepts one connection for each turn of the loop, so under load a probe waits behind hundreds.
             loop="asyncio",
             http=cast(Any, partial(BoundedProtocol, self._connections)),

@@ -11,13 +11,14 @@ from steadygaze.errors import ForbiddenError
 from steadygaze.http import app
 from steadygaze.http.routes import images
 from steadygaze.inference.registry import Registry
+from steadygaze.memory.keeper import Keeper
 from steadygaze.metrics import Metrics
 from steadygaze.settings import Settings
 
 
 def post(path, **request):
     settings, metrics = Settings(bundles=[str(DATA / "format-1")], device="cpu", api_keys="one,two"), Metrics()
-    transport = httpx.ASGITransport(app.create_app(Registry(settings, metrics), settings, metrics))
+    transport = httpx.ASGITransport(app.create_app(Registry(settings, metrics), settings, metrics, Keeper(settings)))
 
     async def send():
         async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:

@@ -26,6 +26,7 @@ from steadygaze.manifest import (
     Role,
     StoredNetwork,
 )
+from steadygaze.memory.radius import describe_radius, radius_for
 from steadygaze_training.export.assembly import Assembly
 from steadygaze_training.export.detector import make_detector
 from steadygaze_training.export.graphs import GraphMaker
@@ -80,6 +81,7 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
                 cautious=True,
                 shift_threshold=detector.shift_threshold,
             ),
+            memory_radius=(radius := radius_for(split.calibration.pixels)),
             provenance=Provenance(
                 created=datetime.now(UTC).date().isoformat(),
                 versions={name: version(name) for name in libraries} | {"onnxruntime": onnxruntime.__version__},
@@ -92,6 +94,7 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
         if plan.trained_on:
             (folder / TRAINED_ON_FILE).write_bytes(bytes.fromhex("".join(sorted(plan.trained_on))))
         seal(folder, manifest, calibration)
+    log.info(describe_radius(radius))
     for arrival, count in calibration.counts.items():
         log.info(describe_rate(arrival, count, split.false_alarm_rate))
 

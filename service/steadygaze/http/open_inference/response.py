@@ -37,6 +37,8 @@ def outputs_of(info: ModelInfo, *, label_only: bool) -> dict[str, Tensor]:
         "flagged": Tensor("BOOL", [], attrgetter("flag.flagged")),
         "kind": Tensor("BYTES", [], lambda one: one.flag and one.flag.kind.encode()),
         "p_value": Tensor("FP32", [], attrgetter("flag.p_value")),
+        "near_copies": Tensor("INT64", [], lambda one: one.probing.near_copies if one.probing else 0),
+        "frozen": Tensor("BOOL", [], lambda one: bool(one.probing and one.probing.frozen)),
     }
     if info.maps:
         rest["heatmap"] = Tensor("FP32", [-1, -1], lambda one: one.reading.heatmap)

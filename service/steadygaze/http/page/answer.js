@@ -2,7 +2,7 @@
 
 const VIEWS = { raw: "As sent", smoothed: "Smoothed", squeezed: "Squeezed" };
 const PURIFIED_VIEWS = { raw: "As sent", purified: "Purified" };
-const REASONS = { pixels: "fine detail", attention: "the model's reaction" };
+const REASONS = { pixels: "fine detail", attention: "the model's reaction", conflict: "a near copy's other answer" };
 
 export function copyOf(template) {
   return document.getElementById(template).content.cloneNode(true);

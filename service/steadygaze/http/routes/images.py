@@ -25,6 +25,7 @@ PROBLEMS = {
     413: "Too many bytes, pixels or files.",
     415: "The file is not an image.",
     422: "A bad parameter, a missing file, or an empty or damaged image.",
+    429: "The key is over its rate limit, or the image has too many near copies.",
     503: "The queue is full, or the engine has failed. Wait as `Retry-After` says.",
 }
 

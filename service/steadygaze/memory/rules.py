@@ -1,0 +1,95 @@
+"""The memory's rules: a near copy with another label is a conflict, and many near copies freeze the scores."""
+
+import numpy as np
+
+from steadygaze.memory.events import Addition, Recollection, Sighting
+from steadygaze.memory.index import Places
+from steadygaze.memory.recent import Recent
+from steadygaze.memory.searches import FIRST, Search, Searches
+
+SEVERAL, MANY = 2, 8
+"""An image that has several near copies is kept as a search, and one that has many is frozen."""
+
+
+class Memory:
+    """One owner's."""
+
+    def __init__(self, capacity: int, seconds: float) -> None:
+        self._recent, self._searches, self._seconds = Recent(capacity), Searches(), seconds
+
+    def see(self, sighting: Sighting) -> Recollection:
+        since, sketch = sighting.time - self._seconds, sighting.sketch
+        places = self._recent.near(sighting, since)
+        searches = self._searches.near(sketch.bits, sighting.radius, since)
+        found = Recollection()
+        if len(places) or searches:
+            copies = self._recent.entries[places]
+            if len(same := copies[copies["digest"] == np.void(sketch.digest)]):
+                # A retry counts once, and gets the answer that it got before.
+                found = Recollection(*same[0][["near_copies", "conflict", "frozen"]].item())
+                return self._with_scores(found, searches, sighting.label)
+            found = self._judge(sighting, places, searches)
+        self._recent.add(sighting, found)
+        return found
+
+    def _judge(self, sighting: Sighting, places: Places, searches: list[Search]) -> Recollection:
+        copies = self._recent.entries[places]
+        count = max(len(copies), *(search.copies for search in searches), 0)
+        conflict = bool((copies["label"] != sighting.label).any())
+        conflict |= any(search.conflict or search.label != sighting.label for search in searches)
+        if not searches and not conflict and count < SEVERAL:
+            return Recollection(count)
+        search = searches[0] if searches else self._start(sighting, places)
+        # Otherwise the flag itself would be something to climb.
+        stays = count >= MANY and not sighting.flagged and any(one.flagged for one in (search, *searches))
+        self._searches.add(search, sighting.sketch.bits, sighting.label, flagged=sighting.flagged)
+        search.time, search.conflict = sighting.time, search.conflict or conflict
+        # A search on a shifted or mirrored copy ends with one upload of the real thing, which the variants catch.
+        if wants_variants := search.copies >= 2 * search.variants_at:
+            search.variants_at = search.copies
+        found = Recollection(
+            count, conflict or stays, count >= MANY, wants_variants=wants_variants, new_search=count == MANY
+        )
+        return self._with_scores(found, [search], sighting.label)
+
+    def _start(self, sighting: Sighting, places: Places) -> Search:
+        entries = self._recent.entries
+        oldest = places[np.argsort(entries["time"][places])]
+        search = self._searches.start(int(entries["label"][oldest[0]]), sighting.time)
+        for place in oldest[:FIRST].tolist():
+            label, flagged = entries[place][["label", "flagged"]].item()
+            self._searches.add(search, self._recent.index.bits(place), label, flagged=flagged)
+        return search
+
+    @staticmethod
+    def _with_scores(found: Recollection, searches: list[Search], label: int) -> Recollection:
+        return found._replace(scores=searches[0].scores.get(label, b"")) if found.frozen and searches else found
+
+    def add(self, addition: Addition) -> None:
+        for search in self._searches.near(addition.bits, addition.radius)[:1]:
+            if addition.scores:
+                search.keep_scores(addition.label, addition.scores)
+            if addition.variants:
+                self._searches.keep_variants(search, addition.variants)
+
+    def forget(self, now: float) -> bool:
+        """Erase what is too old, and say whether anything is left."""
+        return self._recent.forget(now - self._seconds) | self._searches.forget(now - self._seconds)
+
+
+class Memories:
+    """Every owner's memory, in this process."""
+
+    def __init__(self, capacity: int, seconds: float) -> None:
+        self._limits, self._by_owner = (capacity, seconds), dict[str, Memory]()
+
+    def tell(self, event: Sighting | Addition) -> Recollection:
+        if event.owner not in self._by_owner:
+            self._by_owner[event.owner] = Memory(*self._limits)
+        if isinstance(event, Sighting):
+            return self._by_owner[event.owner].see(event)
+        self._by_owner[event.owner].add(event)
+        return Recollection()
+
+    def forget(self, now: float) -> None:
+        self._by_owner = {owner: memory for owner, memory in self._by_owner.items() if memory.forget(now)}

@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pictures import crops
+from steadygaze.memory.events import Addition, Sighting
+from steadygaze.memory.index import Index
+from steadygaze.memory.radius import DEFAULT_RADIUS, radius_for
+from steadygaze.memory.rules import MANY, Memories
+from steadygaze.memory.searches import MOST_SEARCHES
+from steadygaze.memory.sketch import BITS, Sketcher
+
+SKETCHER = Sketcher(b"secret")
+(PHOTO,) = crops(1, size=64)
+
+
+def copy(image, seed, levels=8):
+    return (
+        (image + np.random.default_rng(seed).integers(-levels, levels + 1, image.shape)).clip(0, 255).astype(np.uint8)
+    )
+
+
+def junk(seed):
+    return np.random.default_rng([seed, 1]).integers(256, size=(16, 16, 3), dtype=np.uint8)
+
+
+def tell(memories, image, label=0, *, flagged=False, owner="a", time=1000.0):
+    return memories.tell(Sighting(owner, DEFAULT_RADIUS, time, SKETCHER.sketch(image), label, flagged))
+
+
+@pytest.fixture
+def memories():
+    return Memories(100, 60)
+
+
+@given(st.integers(0, 2**32), st.integers(0, BITS))
+def test_the_index_gives_the_distances_that_counting_bits_does(seed, flips):
+    random = np.random.default_rng(seed)
+    first = random.integers(2, size=BITS).astype(bool)
+    second = first ^ (random.permutation(BITS) < flips)
+    (index := Index(2)).put(1, np.packbits(first).tobytes())
+    assert index.distances(np.packbits(second).tobytes(), np.array([1])) == [flips / BITS]
+    if not 0.12 < flips / BITS <= 0.2:
+        assert (1 in index.near(np.packbits(second).tobytes(), 0.2)) == (flips / BITS <= 0.2)
+
+
+def test_sketches_under_another_secret_are_unrelated():
+    ours, theirs = (np.unpackbits(np.frombuffer(one.sketch(PHOTO).bits, np.uint8)) for one in (SKETCHER, Sketcher(b"")))
+    assert np.mean(ours == theirs) == pytest.approx(0.5, abs=0.08)
+
+
+@pytest.mark.parametrize("change", [lambda x: copy(x, 0, 12), lambda x: x // 2 + 90, lambda x: copy(x // 4, 0, 12)])
+def test_a_near_copy_with_another_label_is_a_conflict_for_its_own_caller_alone(memories, change):
+    tell(memories, PHOTO)
+    assert not tell(memories, change(PHOTO), 1, owner="b").conflict
+    assert not tell(memories, junk(0), 1).conflict
+    assert tell(memories, change(PHOTO), 1)[:3] == (1, True, False)
+
+
+def test_a_retry_counts_once_and_keeps_its_answer(memories):
+    found = [
+        tell(memories, image, label)[:3] for _ in range(2 * MANY) for image, label in ((PHOTO, 0), (copy(PHOTO, 0), 1))
+    ]
+    assert found == [(0, False, False), (1, True, False)] * 2 * MANY
+
+
+def test_many_copies_freeze_the_scores_and_a_flag_stays(memories):
+    found = [tell(memories, copy(PHOTO, seed)) for seed in range(MANY + 1)]
+    assert [(one.near_copies, one.frozen, one.conflict) for one in found] == [
+        (n, n == MANY, False) for n in range(MANY + 1)
+    ]
+    for scores in (b"first", b"second"):
+        memories.tell(Addition("a", DEFAULT_RADIUS, SKETCHER.sketch(PHOTO).bits, 0, scores, b""))
+    assert tell(memories, copy(PHOTO, 20), flagged=True).scores == b"first"
+    assert tell(memories, copy(PHOTO, 21)).conflict
+
+
+def test_neither_junk_nor_short_searches_push_out_a_search(memories):
+    for seed in range(2 * MANY):
+        tell(memories, copy(PHOTO, seed))
+    for seed in range(MOST_SEARCHES + 50):
+        assert not tell(memories, junk(seed), time=1001).near_copies
+        assert tell(memories, copy(junk(seed), 0), 1, time=1001).conflict
+    assert tell(memories, copy(PHOTO, 99), 1, time=1002)[:3] == (2 * MANY, True, True)
+
+
+@pytest.mark.parametrize(
+    "disguise", [lambda x: x[:, ::-1].copy(), lambda x: np.pad(x, ((6, 0), (0, 0), (0, 0)), "edge")[:-6]]
+)
+@pytest.mark.parametrize("labels", [(0, 1), (0, 0, 0)])
+def test_a_search_on_a_disguised_copy_is_remembered_for_the_image_itself(memories, disguise, labels):
+    found = [tell(memories, last := copy(disguise(PHOTO), seed), label) for seed, label in enumerate(labels)]
+    assert [one.wants_variants for one in found] == [False] * (len(labels) - 1) + [True]
+    memories.tell(Addition("a", DEFAULT_RADIUS, SKETCHER.sketch(last).bits, 1, b"", SKETCHER.variants(last)))
+    assert tell(memories, copy(PHOTO, 1), 1).conflict
+
+
+def test_old_images_are_ignored_and_then_erased(memories):
+    for seed in range(2 * MANY):
+        tell(memories, copy(PHOTO, seed))
+    assert tell(memories, PHOTO, 1, time=1061)[:3] == (0, False, False)
+    memories.forget(1062)
+    assert tell(memories, copy(PHOTO, 50), 1, time=1000).near_copies == 1
+
+
+def test_a_fixed_cameras_frames_narrow_the_radius():
+    assert radius_for(np.stack([junk(seed) for seed in range(50)])) == DEFAULT_RADIUS
+    assert 0 < radius_for(np.stack([copy(PHOTO, seed, 40) for seed in range(50)])) < DEFAULT_RADIUS / 2
+    assert radius_for(np.stack([copy(PHOTO, seed, 1) for seed in range(50)])) == 0
