@@ -14,6 +14,22 @@ groups:
         annotations:
           summary: "{{ $labels.model }} flags more images than its calibration allows: an attack, or new traffic to calibrate on."
 
+      # A search takes hundreds of requests. A caller who sends one photo in a few sizes stays well below this.
+      - alert: SteadygazeProbing
+        expr: sum by (model, key) (increase(steadygaze_probing_total[15m])) > 100
+        labels:
+          severity: warning
+        annotations:
+          summary: "A caller {{ $labels.key }} sends {{ $labels.model }} many near copies: a search, or traffic to calibrate on."
+
+      - alert: SteadygazeMemoryUnshared
+        expr: sum(increase(steadygaze_memory_unshared_total[5m])) > 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: The memory's store is out of reach, so each replica remembers only the images that it gets itself.
+
       - alert: SteadygazeErrors
         expr: >-
           (sum(rate(steadygaze_requests_total{route=~"/v1/.*|/v2/.*/infer", status=~"5.."}[5m])) - sum(rate(steadygaze_shed_total[5m])))

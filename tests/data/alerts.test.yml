@@ -15,6 +15,8 @@ tests:
       - {series: 'steadygaze_request_seconds_bucket{route="/v1/classify", le="0.5"}', values: 0+990x20}
       - {series: 'steadygaze_request_seconds_bucket{route="/v1/classify", le="+Inf"}', values: 0+1000x20}
       - {series: 'up{job="steadygaze"}', values: 1x20}
+      - {series: 'steadygaze_probing_total{model="m", key="k", finding="frozen"}', values: 0+2x20}
+      - {series: steadygaze_memory_unshared_total, values: 7x20}
       - {series: 'steadygaze_reloads_total{model="m", outcome="failed"}', values: 0x20}
     promql_expr_test:
       - &silence
@@ -99,3 +101,15 @@ tests:
       - {series: 'steadygaze_reloads_total{model="m", outcome="failed"}', values: 0x15 1x5}
     promql_expr_test:
       - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="SteadygazeReloadFailed"}', value: 1}]}
+
+  - name: a search, while the memory's store is down
+    interval: 1m
+    input_series:
+      - {series: 'steadygaze_probing_total{model="m", key="k", finding="frozen"}', values: 0x15 500x4}
+      - {series: steadygaze_memory_unshared_total, values: 0+10x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="SteadygazeProbing"}', value: 1}
+          - {labels: '{alertname="SteadygazeMemoryUnshared"}', value: 1}

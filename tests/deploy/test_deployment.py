@@ -95,6 +95,23 @@ def test_kustomize_gives_probed_replicas_and_an_autoscaler(server, overlay, imag
         assert server.http.get(container[probe]["httpGet"]["path"]).status_code == 200
 
 
+def test_compose_and_kubernetes_can_add_a_store_that_the_service_accepts(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEMORY_PASSWORD", "pass")
+    services = compose("docker-compose.yml", "docker-compose.memory.yml")
+    assert "ports" not in services["valkey"]
+    assert Settings(memory_url=services["steadygaze"]["environment"]["STEADYGAZE_MEMORY_URL"]).memory_url
+    shutil.copytree(DEPLOY / "kubernetes", tmp_path / "steadygaze")
+    (tmp_path / "kustomization.yaml").write_text("resources: [steadygaze/gpu]\ncomponents: [steadygaze/memory]\n")
+    built = {
+        (one["kind"], one["metadata"]["name"]): one["spec"]
+        for one in yaml.safe_load_all(output("kubectl", "kustomize", tmp_path))
+    }
+    url = built["Deployment", "steadygaze"]["template"]["spec"]["containers"][0]["env"][-1]["value"]
+    host = url.rpartition("@")[2]
+    assert Settings(memory_url=url).memory_url
+    assert built["Service", host]["selector"] == built["Deployment", host]["template"]["metadata"]["labels"]
+
+
 def test_each_alert_fires_when_it_should_and_only_then():
     assert "SUCCESS" in output("promtool", "test", "rules", DATA / "alerts.test.yml")
 
