@@ -29,6 +29,9 @@ class SizeProfile:
     steps: int
     queries: int
     """These four are the sample sizes and attack lengths of a default evaluation. Slow attacks run on `few_images`."""
+    searched: int
+    requests: int
+    """The images that a full evaluation searches on through the API, and the requests for each search."""
     loud_pgd_is_slow: bool
     gpu_part_factor: int
     """On a GPU, an evaluation attacks this many times more images between two saves to its cache."""
@@ -45,6 +48,8 @@ SMALL = SizeProfile(
     few_images=100,
     steps=10,
     queries=50,
+    searched=100,
+    requests=1000,
     loud_pgd_is_slow=False,
     gpu_part_factor=100,
 )
@@ -65,6 +70,8 @@ LARGE = SizeProfile(
     few_images=12,
     steps=5,
     queries=15,
+    searched=25,
+    requests=500,
     loud_pgd_is_slow=True,
     gpu_part_factor=1,
 )

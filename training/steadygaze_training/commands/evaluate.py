@@ -38,8 +38,10 @@ def run(arguments: Namespace) -> None:
         budget=budget_from(arguments, usual.budget),
         steps=arguments.steps or usual.steps,
         autoattack=arguments.autoattack or usual.autoattack,
+        searched=arguments.searches or usual.searched,
+        requests=arguments.requests or usual.requests,
     )
-    limit = arguments.limit or max(effort.images, effort.autoattack)
+    limit = arguments.limit or max(effort.images, effort.autoattack, 2 * effort.searched)
     sample = Sample.draw(arguments.data, labels, rule, limit=limit, seed=arguments.seed)
     sample.check_outside(arguments.out)
     served = Target(bundle, arguments.device, arguments.false_alarm_rate)

@@ -206,6 +206,8 @@ def evaluate(parser: ArgumentParser) -> None:
     )
     add("--full", action="store_true", help="run every attack, with more steps, and AutoAttack; meant for a GPU")
     add("--autoattack", type=count, metavar="N", help="run AutoAttack on the first N images")
+    add("--searches", type=count, metavar="N", help="search through the API on N images, with its memory on and off")
+    add("--requests", type=count, metavar="N", help="for each of those searches (default: 1,000; 500 above 64 px)")
     add("--only", choices=GROUPS[1:], nargs="+", help="run just these groups of attacks")
     add_budget(parser, "l2 0.5; linf 4/255 above 64 px")
     add(

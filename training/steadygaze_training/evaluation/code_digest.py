@@ -36,8 +36,8 @@ def definitions(module: str, prefix: str = "steadygaze") -> set[str]:
 
 
 @cache
-def code_digest() -> str:
+def code_digest(module: str = "steadygaze_training.evaluation.plan") -> str:
     """A hash of the attacks, the defence, the squeezers and the decoder, and of their libraries' versions."""
     versions = [onnxruntime.__version__, *map(version, LIBRARIES)]
-    code = sorted(definitions("steadygaze_training.evaluation.plan"))
+    code = sorted(definitions(module))
     return hashlib.sha256(repr((versions, code)).encode()).hexdigest()

@@ -12,6 +12,7 @@ from steadygaze_training.evaluation import sections
 from steadygaze_training.evaluation.cost import hardware
 from steadygaze_training.evaluation.plan import Effort, Plan
 from steadygaze_training.evaluation.sample import Sample
+from steadygaze_training.evaluation.searches import searches
 from steadygaze_training.evaluation.summary import Summary
 from steadygaze_training.evaluation.surrogates import Surrogate
 from steadygaze_training.evaluation.target import Target
@@ -56,6 +57,7 @@ def evaluate(
     blocks = [
         sections.attackers(summary),
         *sections.attacks(summary),
+        *([searches(served, sample, effort, surrogates, out / TRIALS_FOLDER, seed)] if effort.searched else []),
         sections.harmless(summary, rate),
         *sections.detection(summary, rate),
         *sections.sweeps(summary, effort.steps),
@@ -109,6 +111,8 @@ def _left_out(
     if "weights" in groups and effort.autoattack < effort.images:
         images = f" on all but {effort.autoattack:,} images" if effort.autoattack else ""
         yield f"AutoAttack{images}. Add it with --autoattack N, or --full."
+    if not effort.searched:
+        yield "Searches through the API, against the memory of recent images. Add them with --searches N, or --full."
     if not effort.full:
         more = ", C&W, DDN" * (effort.budget.norm == "l2")
         yield f"With the weights: I-, MI-, DI²- and TI-FGSM{more}; and longer searches. --full has them."

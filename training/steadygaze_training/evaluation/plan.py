@@ -50,13 +50,33 @@ class Effort:
     autoattack: int = 0
     """The number of images that AutoAttack runs on."""
     full: bool = False
+    searched: int = 0
+    requests: int = 1000
+    """The number of images that the searches through the API run on, and the requests that each may send."""
 
     @classmethod
     def usual(cls, size: int, *, full: bool) -> Self:
         profile = profile_for(size)
         if full:
-            return cls(profile.threat_model, 1000, 500, 20, 250, autoattack=1000, full=True)
-        return cls(profile.threat_model, profile.images, profile.few_images, profile.steps, profile.queries)
+            return cls(
+                profile.threat_model,
+                1000,
+                500,
+                20,
+                250,
+                autoattack=1000,
+                full=True,
+                searched=profile.searched,
+                requests=profile.requests,
+            )
+        return cls(
+            profile.threat_model,
+            profile.images,
+            profile.few_images,
+            profile.steps,
+            profile.queries,
+            requests=profile.requests,
+        )
 
     def on(self, images: int) -> Self:
         return replace(self, images=images, few=min(self.few, images), autoattack=min(self.autoattack, images))

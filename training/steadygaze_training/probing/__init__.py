@@ -1,0 +1,1 @@
+"""Attacks that search through the service, with its memory of recent images. They see only its answers."""
