@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.servers import machine, print_header, print_row, running, steadygaze
+from benchmarks.servers import machine, print_header, print_row, running, without_memory
 from steadygaze.bundles.bundle import Bundle
 from steadygaze.imaging.decode import Pixels
 from steadygaze.imaging.folders import ImageSet, find_images, find_labelled_images
@@ -171,7 +171,7 @@ def main() -> None:
     unaware = attacks_on_others(defence, test.pixels[first], truth[first])
     for name in (given.bundle, *given.rivals):
         print(f"\n## {name}, version {Bundle.open(name).version}")
-        with running(steadygaze(name, "--device", "cpu", "--false-alarm-rate", given.false_alarm_rate)) as server:
+        with running(without_memory(name, "--false-alarm-rate", given.false_alarm_rate)) as server:
             harmless(server.url, test.pixels, truth, given.photos, given.attacked)
             send_unaware(server.url, defence, test.pixels[first], truth[first], unaware)
             if name == given.bundle:

@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--images", type=Path, required=True, help="a folder of small files")
     parser.add_argument("--photos", type=Path, nargs="+", required=True, help="larger files, to time one at a time")
     given = parser.parse_args()
-    small = image_files(given.images, 1000)
+    small = image_files(given.images, 3000)
     print(machine())
     command_line(given.images, bare_rate(Bundle.open("cifar10"), small, 6))
     lone = [small[0], *(path.read_bytes() for path in find_images(given.photos))]
@@ -64,17 +64,17 @@ def main() -> None:
             return v2.infer("cifar10", [tensor])
 
         interfaces = {
-            "`Classifier`": (classifier.classify, lambda: list(classifier.classify_many(small))),
-            "`Client`": (client.classify, lambda: list(client.classify_many(small))),
+            "`Classifier`": (classifier.classify, lambda: list(classifier.classify_many(small[:1000]))),
+            "`Client`": (client.classify, lambda: list(client.classify_many(small[1000:2000]))),
             "`tritonclient`, 50 a request": (
                 infer,
-                lambda: [infer(*small[at : at + 50]) for at in range(0, len(small), 50)],
+                lambda: [infer(*small[at : at + 50]) for at in range(2000, 3000, 50)],
             ),
             "The page's `heatmap=layers`": (partial(client.classify, heatmap="layers"), None),
         }
         for name, (one, many) in interfaces.items():
             times = [f"{median_ms(partial(one, file)):.0f}" for file in lone]
-            print_row(name, *times, f"{1000 * len(small) / median_ms(many, 1):.0f}" if many else "")
+            print_row(name, *times, f"{1e6 / median_ms(many, 1):.0f}" if many else "")
         v2.close()
 
 

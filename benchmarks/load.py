@@ -27,9 +27,12 @@ class Result:
     failed: int
 
 
-def as_forms(files: Sequence[bytes], field: str = "file", copies: int = 1) -> Bodies:
+def as_forms(files: Sequence[bytes], field: str = "file", together: int = 1) -> Bodies:
     headers = {"Content-Type": f"multipart/form-data; boundary={BOUNDARY}"}
-    forms = [httpx.Request("POST", "/", headers=headers, files=[(field, file)] * copies).read() for file in files]
+    groups = (files[start : start + together] for start in range(0, len(files) - together + 1, together))
+    forms = [
+        httpx.Request("POST", "/", headers=headers, files=[(field, one) for one in group]).read() for group in groups
+    ]
     return Bodies(forms, headers["Content-Type"])
 
 

@@ -4,24 +4,25 @@ import argparse
 import asyncio
 import time
 from collections import defaultdict
-from pathlib import Path
+from itertools import cycle
 
 import numpy as np
 import uvloop
 
 from benchmarks.load import Bodies, load
+from benchmarks.routes import uploads
 from benchmarks.servers import machine, print_header, print_row, running, steadygaze
 
-IMAGE = (Path(__file__).parent.parent / "examples" / "cat-attacked.png").read_bytes()
-POST = b"POST /v1/classify HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s" % (len(IMAGE), IMAGE)
+POST = b"POST /v1/classify HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s"
 
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class Traffic:
-    def __init__(self, port: int, seconds: int) -> None:
+    def __init__(self, port: int, seconds: int, files: list[bytes]) -> None:
         self._port, self._end = port, time.monotonic() + seconds
+        self._posts = cycle([POST % (len(file), file) for file in files])
         self.milliseconds: dict[tuple[str, int], list[float]] = defaultdict(list)
         """From when each request was due until its answer, by route and status."""
 
@@ -40,7 +41,7 @@ class Traffic:
     async def _retry_at_once(self) -> None:
         connection = await self._connect()
         while (now := time.monotonic()) < self._end:
-            await self._send(connection, "/v1/classify", POST, now)
+            await self._send(connection, "/v1/classify", next(self._posts), now)
         connection[1].close()
 
     async def _probe(self, route: str) -> None:
@@ -65,10 +66,11 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=900, help="each sends again as soon as it has any answer")
     parser.add_argument("--workers", default="1")
     given = parser.parse_args()
+    files = uploads((32, 32), "PNG", 18_000)
     with running(steadygaze("--workers", given.workers)) as server:
-        capacity = load(server.url + "/v1/classify", Bodies([IMAGE]), concurrency=32, seconds=5).rate
+        capacity = load(server.url + "/v1/classify", Bodies(files[:3000]), concurrency=32, seconds=5).rate
         print(f"{machine()}; capacity {capacity:.0f} a second; {given.clients} clients for {given.seconds} s")
-        traffic = Traffic(int(server.url.rpartition(":")[2]), given.seconds)
+        traffic = Traffic(int(server.url.rpartition(":")[2]), given.seconds, files[3000:])
         uvloop.run(traffic.run(given.clients))
         print_header("Route", "Status", "Answers", "Median, ms", "99th percentile, ms", "Slowest, ms")
         for (route, status), times in sorted(traffic.milliseconds.items()):

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from benchmarks.photo_attacks import BARE, attacked_uploads, changed_uploads, encode, levels, network
-from benchmarks.servers import machine, print_header, print_row, running, steadygaze
+from benchmarks.servers import machine, print_header, print_row, running, without_memory
 from steadygaze import Client
 from steadygaze.bundles.bundle import Bundle
 from steadygaze.bundles.offline import checked_runner, read_all
@@ -96,7 +96,7 @@ def main() -> None:
         print_row(name, len(files), *map(percent, shares))
 
     with (
-        running(steadygaze(given.bundle, "--device", "cpu")) as server,
+        running(without_memory(given.bundle)) as server,
         Client(server.url) as client,
         ThreadPoolExecutor() as pool,
     ):

@@ -6,7 +6,7 @@ from io import BytesIO
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops
 
 from benchmarks.load import Bodies, as_forms, load
 from benchmarks.servers import machine, print_header, print_row, running, steadygaze
@@ -16,13 +16,19 @@ GET = Bodies([])
 OPTIONS = {"JPEG": {"quality": 92}, "PNG": {"compress_level": 1}}
 
 
-def upload(size: tuple[int, int], form: str) -> bytes:
-    """The example cat with a camera's grain, without which a large file would be too easy to decode."""
-    cat = Image.open(Path(__file__).parent.parent / "examples" / "cat.jpg").resize(size, Image.Resampling.BICUBIC)
-    grain = np.random.default_rng(0).normal(0, 3, (size[1], size[0], 1)).astype(np.float32)
-    file = BytesIO()
-    Image.fromarray((np.asarray(cat) + grain).clip(0, 255).astype(np.uint8)).save(file, form, **OPTIONS.get(form, {}))
-    return file.getvalue()
+def uploads(size: tuple[int, int], form: str, count: int = 1) -> list[bytes]:
+    """The example cat under random patches of light, so that the files are no near copies of each other.
+
+    They have a camera's grain, without which a large file would be too easy to decode.
+    """
+    cat, random = Image.open(Path(__file__).parent.parent / "examples" / "cat.jpg"), np.random.default_rng(size)
+    grain, files = Image.effect_noise(size, 3).convert("RGB"), []
+    for _ in range(count):
+        light = Image.fromarray(random.integers(256, size=(12, 12), dtype=np.uint8)).convert("RGB")
+        lit = Image.blend(cat, light.resize(cat.size), 0.4).resize(size)
+        ImageChops.add(lit, grain, offset=-128).save(file := BytesIO(), form, **OPTIONS.get(form, {}))
+        files.append(file.getvalue())
+    return files
 
 
 def timed(url: str, bodies: Bodies, concurrency: int, seconds: int) -> tuple[float, float, float]:
@@ -37,9 +43,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=int, default=2)
     given = parser.parse_args()
-    files = {"32 px PNG": upload((32, 32), "PNG"), "500 px JPEG": upload((500, 375), "JPEG")}
-    files["12 MP JPEG"] = upload((4000, 3000), "JPEG")
-    print(machine(), {name: f"{len(file) / 1e3:.0f} kB" for name, file in files.items()})
+    files = {"32 px PNG": uploads((32, 32), "PNG", 1000), "500 px JPEG": uploads((500, 375), "JPEG", 500)}
+    files["12 MP JPEG"], large_pngs = uploads((4000, 3000), "JPEG", 16), uploads((4000, 3000), "PNG", 2)
+    print(machine(), {name: f"{len(some[0]) / 1e3:.0f} kB" for name, some in files.items()})
     for bundle in given.bundles:
         with running(steadygaze(bundle, "--device", given.device)) as server:
             print_header(f"{Path(bundle).name}: lone ms / images a second at concurrency 8", *files)
@@ -56,21 +62,21 @@ def main() -> None:
                 ("`/v1/heatmap?compare=true`", "/v1/heatmap?compare=true", Bodies, 1),
             ]:
                 cells = []
-                for file in files.values():
-                    _, lone, _ = timed(server.url + route, make([file]), 1, given.seconds)
-                    rate, _, _ = timed(server.url + route, make([file]), max(2, 8 // images), given.seconds)
+                for some in files.values():
+                    _, lone, _ = timed(server.url + route, make(some), 1, given.seconds)
+                    rate, _, _ = timed(server.url + route, make(some), max(2, 8 // images), given.seconds)
                     cells.append(f"{lone:.0f} / {rate * images:.0f}")
                 print_row(name, *cells)
 
-            floods = {"12 MP JPEG": files["12 MP JPEG"], "12 MP PNG": upload((4000, 3000), "PNG")}
-            others = {name: ("/v1/classify", Bodies([files[name]])) for name in ("32 px PNG", "500 px JPEG")}
+            floods = {"12 MP JPEG": files["12 MP JPEG"], "12 MP PNG": large_pngs}
+            others = {name: ("/v1/classify", Bodies(files[name])) for name in ("32 px PNG", "500 px JPEG")}
             others |= {f"`{route}`": (route, GET) for route in ("/readyz", "/healthz", "/v1/models", "/metrics")}
             print_header("Median / 99th percentile, ms", *others)
-            for name, flood in {"Idle": None, **{f"Beside 8 × {name}": file for name, file in floods.items()}}.items():
+            for name, flood in {"Idle": None, **{f"Beside 8 × {name}": some for name, some in floods.items()}}.items():
                 with ThreadPoolExecutor() as pool:
                     if flood:
                         pool.submit(
-                            timed, server.url + "/v1/classify", Bodies([flood]), 8, given.seconds * len(others) + 1
+                            timed, server.url + "/v1/classify", Bodies(flood), 8, given.seconds * len(others) + 1
                         )
                     timings = [timed(server.url + route, bodies, 1, given.seconds) for route, bodies in others.values()]
                 print_row(name, *(f"{median:.1f} / {worst:.1f}" for _, median, worst in timings))

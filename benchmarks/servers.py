@@ -36,6 +36,11 @@ def steadygaze(*arguments: str) -> list[str]:
     return ["steadygaze", "serve", *arguments]
 
 
+def without_memory(bundle: str, *arguments: str) -> list[str]:
+    """To measure the flag alone, on many copies of the same images."""
+    return steadygaze(bundle, "--device", "cpu", "--on-probing", "off", *arguments)
+
+
 @contextmanager
 def running(module: Sequence[str], probe: str = "/readyz") -> Iterator[Server]:
     """Run `python -m MODULE... --port N` until the block ends. Its log goes to a file, as a service's would."""

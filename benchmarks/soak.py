@@ -4,7 +4,7 @@ import argparse
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.load import Bodies, as_forms, load
-from benchmarks.routes import upload
+from benchmarks.routes import uploads
 from benchmarks.servers import machine, print_header, print_row, running, steadygaze
 
 
@@ -13,12 +13,14 @@ def main() -> None:
     parser.add_argument("--minutes", type=int, default=10)
     minutes = parser.parse_args().minutes
     forms = ["JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF"]
-    small = [upload((32, 32), "PNG")] * 20 + [upload((200 + 70 * step, 300), form) for step, form in enumerate(forms)]
-    large = [upload((4000, 3000), "JPEG"), upload((2000, 1500), "PNG")]
+    medium = [file for step, form in enumerate(forms) for file in uploads((200 + 70 * step, 300), form)]
+    tiny = uploads((32, 32), "PNG", 4000)
+    small = [file for start in range(0, len(tiny), 20) for file in (*tiny[start : start + 20], *medium)]
+    large = uploads((4000, 3000), "JPEG") + uploads((2000, 1500), "PNG")
     streams = [
         ("/v1/classify", Bodies(small), 16),
-        ("/v1/classify/batch", as_forms([*small, small[-1][:500], b"text"], "files", 4), 2),
-        ("/v1/heatmap?compare=true", as_forms(large + small[-7:]), 2),
+        ("/v1/classify/batch", as_forms([*small[:26], small[-1][:500], b"text"], "files", 4), 2),
+        ("/v1/heatmap?compare=true", as_forms(large + medium), 2),
     ]
     print(machine())
     print_header("Minute", "Requests answered", "Failed", "MB", "Threads", "Open files")

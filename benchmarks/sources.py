@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from benchmarks.distinct import distinct
 from benchmarks.photo_attacks import encode, levels
 from benchmarks.photos import ask, percent
 from benchmarks.saved_models import MODELS, Saved, fitted_dinov2
-from benchmarks.servers import image_files, machine, print_header, print_row, running, steadygaze
+from benchmarks.servers import image_files, machine, print_header, print_row, running, without_memory
 from benchmarks.speed import entries, export_undefended, measure
 from steadygaze import Client
 from steadygaze.bundles.bundle import Bundle
@@ -71,8 +72,8 @@ def quality(saved: Saved, bundle: Bundle, photos: list[Path], everyday: list[Pat
     attacked = np.load(file)
     successful = attacked[(in_batches(bare, to_images(attacked)).argmax(1) != before).numpy()]
     with (
-        running(steadygaze(str(bundle.path), "--device", "cpu")) as server,
-        Client(server.url, connections=4) as client,
+        running(without_memory(str(bundle.path))) as server,
+        Client(server.url) as client,
     ):
         labels, flagged = ask(client, [path.read_bytes() for path in photos])
         yield from map(percent, (labels == own, flagged, ask(client, [path.read_bytes() for path in everyday])[1]))
@@ -87,7 +88,7 @@ def rates(saved: Saved, bundle: Bundle, photos: Path, seconds: int) -> Iterator[
     ours, *peers = entries(str(bundle.path), graph, graph, graph, "cpu")
     # A process for each core, with and without batching, is what serves networks of this size fastest.
     peers = [peer for peer in peers if peer.server == "mosec" and "undefended" in peer.name][:2]
-    files, labels = image_files(photos, 500), []
+    files, labels = distinct(image_files(photos, 500), 500 * seconds), []
     own, *theirs = (measure(entry, files, seconds, labels).rate for entry in (ours, *peers))
     yield from (f"{own:.3g}", f"{max(theirs):.3g}", f"{own / max(theirs):.2f}")
 

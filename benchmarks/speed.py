@@ -15,6 +15,7 @@ import onnx
 import torch
 from safetensors.numpy import load as load_weights
 
+from benchmarks.distinct import distinct
 from benchmarks.load import Bodies, as_forms, load
 from benchmarks.peers.work import ROUTE
 from benchmarks.servers import image_files, machine, print_header, print_row, running, steadygaze
@@ -30,7 +31,7 @@ from steadygaze_training.export.plan import ExportPlan
 from steadygaze_training.tracing.networks import exportable
 
 PROBES = {"steadygaze": "/readyz", "fastapi": "/docs", "mosec": "/", "litserve": "/health"}
-CONCURRENCY = 32
+CONCURRENCY, CHECKED = 32, 20
 UNDEFENDED = "Mosec, undefended fp32 network, label only"
 
 
@@ -89,16 +90,20 @@ def export_undefended(network: torch.nn.Module, size: int, path: Path) -> Path:
 
 def measure(entry: Entry, files: list[bytes], seconds: int, labels: list[str]) -> Timing:
     """Time one server. The first one's answers fill `labels`, and the others' must nearly all match them."""
-    bodies = as_forms(files) if entry.server == "litserve" else Bodies(files)
+    tenth = len(files) // 10
+    parts = files[:CHECKED], files[CHECKED : 2 * tenth], files[2 * tenth :]
+    checked, few, many = map(as_forms if entry.server == "litserve" else Bodies, parts)
     with running(entry.command, PROBES[entry.server]) as server, httpx.Client(timeout=60) as client:
-        url, headers = server.url + ROUTE, {"Content-Type": bodies.content_type}
-        replies = [client.post(url, content=body, headers=headers) for body in bodies.contents[:20]]
+        url, headers = server.url + ROUTE, {"Content-Type": checked.content_type}
+        replies = [client.post(url, content=body, headers=headers) for body in checked.contents]
         answers = [reply.json()["label"] for reply in replies]
         labels[:] = labels or answers
         assert np.mean(np.array(answers) == labels) >= 0.9, f"{entry.name} gives other labels"
-        lone = load(url, bodies, concurrency=1, seconds=max(1, seconds // 3))
-        loaded = load(url, bodies, concurrency=CONCURRENCY, seconds=seconds)
+        lone = load(url, few, concurrency=1, seconds=max(1, seconds // 3))
+        loaded = load(url, many, concurrency=CONCURRENCY, seconds=seconds)
         assert not lone.failed + loaded.failed, f"{entry.name} failed some requests"
+        repeated = lone.answered > len(few.contents) or loaded.answered > len(many.contents)
+        assert entry.server != "steadygaze" or not repeated, "there are too few distinct images"
         return Timing(loaded.rate, lone.median_ms, server.megabytes(), server.seconds_to_ready)
 
 
@@ -127,7 +132,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=10, help="of load, in each round")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
-    bundle, files, labels = Bundle.open(given.bundle), image_files(given.images, 500), []
+    bundle, files, labels = Bundle.open(given.bundle), image_files(given.images, 10_000), []
+    files = distinct(files, round(2 * given.seconds * bare_rate(bundle, files, 1)))
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
         fp32 = Path(folder, "fp32.onnx")
