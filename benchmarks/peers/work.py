@@ -3,13 +3,16 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from io import BytesIO
 
 import numpy as np
 
 from steadygaze.bundles.bundle import Bundle
 from steadygaze.imaging.decode import Pixels, decode
+from steadygaze.inference.answers import Writer
 from steadygaze.inference.verdict import Judge
+from steadygaze.inference.whole import Whole
 from steadygaze.runtime.runners import INPUT, Reading
 from steadygaze.schemas import ClassifyOptions
 
@@ -37,6 +40,10 @@ class Work:
             self._undefended = session if len(session.get_outputs()) == 1 else None
             self._read = lambda pixels: Reading.of(session.run(None, {INPUT: pixels}))
 
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(self._bundle)
+
     def __call__(self, files: Sequence[bytes]) -> list[bytes]:
         pictures = [decode(BytesIO(file), self._bundle.manifest.input) for file in files]
         pixels = np.stack([picture.pixels for picture in pictures])
@@ -48,9 +55,6 @@ class Work:
         for index, picture in enumerate(pictures):
             reading = readings.row(index)
             flag = self._judge.flag(reading, picture.arrival, self._bundle.manifest.flag.false_alarm_rate)
-            replies.append(
-                self._judge.describe(self._judge.decided(reading, flag), picture, flag, self._options)
-                .model_dump_json()
-                .encode()
-            )
+            whole = Whole.of([self._judge.judged(picture, self._judge.decided(reading, flag), flag)])
+            replies.append(self._writer.describe(whole, self._options).model_dump_json().encode())
         return replies

@@ -1,6 +1,6 @@
 """The bundle format: what `manifest.json` and `calibration.json` hold. `docs/bundles.md` describes it."""
 
-from typing import Annotated, Any, Final, Literal, Self, get_args
+from typing import Annotated, Any, Final, Literal, NamedTuple, Self, get_args
 
 from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -219,12 +219,20 @@ class Manifest(Record, frozen=True):
 Scores = Annotated[list[FiniteFloat], Field(min_length=1)]
 
 
+class Sureness(NamedTuple):
+    lead: FiniteFloat
+    agreement: FiniteFloat
+    """Minus the entropy of the mean of the answer's and the views' probabilities."""
+
+
 class Calibration(Record, frozen=True):
     scores: dict[Device, Annotated[dict[Arrival, Scores], Field(min_length=1)]] = Field(min_length=2)
     """The flag's scores for clean images, as each graph computes them."""
     fitted_on: list[str]
     """Fingerprints of the images that set the flag's weights and the int8 ranges."""
     calibrated_on: list[str]
+    sureness: dict[Device, Annotated[list[Sureness], Field(min_length=1)]] | None = _optional()
+    """Of clean images of the model's classes. Without it, answers do not say whether the model is unsure."""
 
     @model_validator(mode="after")
     def _graphs_saw_the_same_images(self) -> Self:

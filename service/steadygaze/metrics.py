@@ -41,17 +41,25 @@ class Metrics:
         self.images = cache(counter("images", "Images classified.", "model").labels)
         self.predictions = cache(counter("predictions", "Images classified, by label.", "model", "label").labels)
         self.flags = cache(counter("flags", "Images flagged at the operator's rate.", "model", "kind").labels)
+        self.unsure = cache(counter("unsure", "Images that the model was unsure of.", "model").labels)
+        self.parts = cache(
+            counter("parts", "Tiles, frames and pages classified. Most images have one.", "model").labels
+        )
         self.probing = cache(
             counter("probing", "Images that are near copies of earlier ones.", "model", "key", "finding").labels
         )
         self.key_images = cache(counter("key_images", "Images classified, by API key.", "key").labels)
         self.limited = counter("limited", "Requests refused by their key's rate limit.", "key").labels
         self.unshared = counter("memory_unshared", "Images remembered while the shared store was out of reach.")
+        self.kept = counter("flagged_uploads", "Flagged uploads for the review store, by outcome.", "outcome").labels
+        for outcome in ("kept", "dropped", "failed"):
+            self.kept(outcome)
         self.shed = counter("shed", "Requests refused because a queue was full.")
         self.reloads = counter("reloads", "Attempts to replace a model.", "model", "outcome").labels
         self.queue_depth = cache(gauge("queue_depth", "Places in use in a model's queue.", "model").labels)
         self.queue_limit = gauge("queue_limit", "The depth at which requests are shed.", "model").labels
         self.false_alarm_rate = gauge("false_alarm_rate", "The operator's false-alarm rate.", "model").labels
+        self.unsure_rate = gauge("unsure_rate", "The share of ordinary images that are unsure.", "model").labels
         self.model_info = gauge(
             "model_info", "Workers serving a model.", "model", "version", "device", "precision"
         ).labels

@@ -14,6 +14,10 @@ Reason = Literal["pixels", "attention", "conflict"]
 HeatmapDetail = Literal["overlay", "grid", "layers", "none"]
 
 
+def _absent(value: object) -> bool:
+    return value is None
+
+
 class Prediction(BaseModel):
     label: str = Field(examples=["cat"])
     class_index: int = Field(examples=[3])
@@ -40,13 +44,23 @@ class Probing(BaseModel):
     frozen: bool = Field(description="Whether the scores and maps are an earlier copy's. The label is this image's.")
 
 
+class Part(Prediction):
+    """One tile, frame or page of an upload."""
+
+    region: tuple[int, int, int, int] = Field(description="As `heatmap.region`.", examples=[[300, 0, 300, 300]])
+    frame: int | None = Field(description="From 0. Null if the file has only one.", examples=[None])
+    share: float = Field(description="Its weight in the upload's label.", examples=[0.3333])
+    unsure: bool | None
+    flag: Flag
+
+
 class Views(BaseModel):
     """The undefended sentinel's answer for each view. If there is a purified view, the other two repeat it."""
 
     raw: Prediction
     smoothed: Prediction
     squeezed: Prediction
-    purified: Prediction | None = Field(None, exclude_if=lambda one: one is None)
+    purified: Prediction | None = Field(None, exclude_if=_absent)
 
 
 class Layers(BaseModel):
@@ -68,11 +82,12 @@ class Heatmap(BaseModel):
         description="The part of the upright upload that the model saw: left, top, width, height.",
         examples=[[75, 0, 300, 300]],
     )
+    frame: int | None = Field(None, description="The frame or page, if there are several.", exclude_if=_absent)
     image: str | None = Field(
         description="The map on the upload, as a data URL; null unless `heatmap=overlay`.",
         examples=["data:image/jpeg;base64,/9j/4AAQ"],
     )
-    layers: Layers | None = Field(None, description="Only with `heatmap=layers`.", exclude_if=lambda one: one is None)
+    layers: Layers | None = Field(None, description="Only with `heatmap=layers`.", exclude_if=_absent)
 
 
 class ModelIdentity(BaseModel):
@@ -88,12 +103,15 @@ class Classification(ModelIdentity):
     class_index: int = Field(examples=[3])
     confidence: float = Field(examples=[0.97])
     top: list[Prediction]
+    unsure: bool | None = Field(
+        None, description="The lead is small, or none of the classes seems to be shown. Null if not calibrated."
+    )
+    seen: float = Field(1, description="The share of the upload, in area and time, that the model saw.")
+    parts: list[Part] | None = Field(None, description="Only for a long or animated upload.", exclude_if=_absent)
     flag: Flag
     views: Views
     heatmap: Heatmap | None = Field(description="Null with `heatmap=none`, or if the model has no maps.")
-    probing: Probing | None = Field(
-        None, description="Left out if there is no memory.", exclude_if=lambda one: one is None
-    )
+    probing: Probing | None = Field(None, description="Left out if there is no memory.", exclude_if=_absent)
 
 
 class Withheld(ModelIdentity):
@@ -147,6 +165,7 @@ class ModelInfo(ModelIdentity):
     input: InputRule
     view: View = Field(description="The view that decides the label.")
     false_alarm_rate: float = Field(description="The rate for requests that give none.", examples=[0.01])
+    unsure_rate: float | None = Field(None, description="The share of ordinary images that it calls unsure.")
     maps: bool = Field(description="Whether the model gives heatmaps.")
     device: Device
     precision: Precision

@@ -1,11 +1,12 @@
 """The options of `steadygaze serve`. Each is also a `STEADYGAZE_*` variable."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationInfo, field_validator
 
-from steadygaze.defaults import MAX_PIXELS, SHIPPED, DeviceChoice
+from steadygaze.defaults import MAX_PARTS, MAX_PIXELS, SHIPPED, UNSURE_RATE, DeviceChoice
 from steadygaze.keys import ApiKey, named
 
 MEBIBYTE = 2**20
@@ -24,6 +25,12 @@ def _store_url(url: SecretStr) -> SecretStr:
     ):
         raise ValueError("it looks like redis://HOST, or rediss://:PASSWORD@HOST:PORT/DATABASE")
     return url
+
+
+def _one_word(key: SecretStr) -> SecretStr:
+    if not (word := key.get_secret_value().strip()) or " " in word or not word.isprintable():
+        raise ValueError("it is empty, or holds a space or a control character")
+    return SecretStr(word)
 
 
 def _origin(text: str) -> str:
@@ -57,6 +64,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     false_alarm_rate: float | None = Field(
         None, gt=0, lt=1, description="the share of clean images to flag (default: each bundle's own)"
     )
+    unsure_rate: float = Field(UNSURE_RATE, gt=0, lt=1, description="the share of ordinary images to call unsure")
     on_flag: Literal["report", "withhold"] = Field("report", description="withhold gives a flagged image no label")
     reveal: Literal["all", "label"] = Field("all", description="label hides scores, maps and flags from callers")
     api_keys: Annotated[list[ApiKey], Separated, AfterValidator(named)] | None = Field(
@@ -73,8 +81,18 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     memory_images: int = Field(100_000, ge=100, le=10_000_000, description="images remembered for each key and model")
     memory_hours: float = Field(24, gt=0, le=8760, description="how long an image is remembered")
 
+    keep_flagged: Annotated[Path, BeforeValidator(lambda text: text or None)] | None = Field(
+        None, description="a folder in which to keep flagged uploads, for review"
+    )
+    keep_mib: int = Field(1024, ge=1, description="the most that this folder holds")
+    keep_days: float = Field(30, gt=0, le=36_500, description="how long a flagged upload is kept")
+    operator_key: Annotated[SecretStr, AfterValidator(_one_word)] | None = Field(
+        None, description="the key of the review page and its routes; prefer the variable"
+    )
+
     max_body_mib: int = Field(200, ge=1, description="the largest request body")
     max_pixels: int = Field(MAX_PIXELS, ge=1, le=170_000_000, description="the largest image")
+    max_parts: int = Field(MAX_PARTS, ge=1, le=64, description="the most tiles, frames or pages seen of one upload")
     max_files: int = Field(64, ge=1, description="the most files in a batch")
     max_queue: int = Field(128, ge=1, description="the most images in progress for a model in a worker")
     max_wait: float = Field(2, gt=0, description="the longest expected wait for a model, in seconds")
@@ -86,3 +104,10 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     log_level: Literal["info", "warning", "error"] = Field(
         "info", description="warning keeps only flagged images and faults"
     )
+
+    @field_validator("operator_key")
+    @classmethod
+    def _is_no_callers(cls, key: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        if any(key == one.secret for one in info.data.get("api_keys") or ()):
+            raise ValueError("it is also an API key, so that caller could see everyone's uploads")
+        return key

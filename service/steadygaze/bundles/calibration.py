@@ -1,7 +1,7 @@
 """Set a bundle's p-values on trusted images. It only ranks scores, so it needs no labels and no PyTorch."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +10,18 @@ from steadygaze.bundles.bundle import Bundle
 from steadygaze.bundles.card import calibration_line
 from steadygaze.bundles.offline import checked_runner, read_all
 from steadygaze.bundles.writing import seal, staged
+from steadygaze.defaults import CALIBRATED, Calibrated
 from steadygaze.errors import DataError
 from steadygaze.imaging.folders import ImageSet, find_images
-from steadygaze.manifest import ARRIVALS, CALIBRATION_FILE, CARD_FILE, Arrival, Calibration, Device
+from steadygaze.manifest import ARRIVALS, CALIBRATION_FILE, CARD_FILE, Arrival, Calibration, Device, Manifest, Sureness
 from steadygaze.memory.radius import describe_radius, radius_for
 from steadygaze.p_values import images_needed, rate_spread, usable_rate
 from steadygaze.runtime.runners import Runner
+from steadygaze.sureness import sureness_of
+
+MOST_FOR_SURENESS = 500
+FEWEST_ALONE = 40
+"""For `unsure` or the memory without the flag, which has a limit of its own."""
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +67,14 @@ def clean_scores(runners: Mapping[Device, Runner], images: ImageSet) -> dict[Dev
     return scores
 
 
+def clean_sureness(runners: Mapping[Device, Runner], images: ImageSet) -> dict[Device, list[Sureness]]:
+    chosen, found = images.take(np.random.default_rng(0).permutation(len(images))[:MOST_FOR_SURENESS]), {}
+    for device, runner in runners.items():
+        reading = read_all(runner, *chosen.inputs, title=f"measuring how sure the {device} graph is")
+        found[device] = list(map(sureness_of, reading.probabilities, reading.view_probabilities))
+    return found
+
+
 def describe_rate(arrival: Arrival, images: int, false_alarm_rate: float) -> str:
     margin = 2 * rate_spread(false_alarm_rate, images)
     return (
@@ -70,39 +84,57 @@ def describe_rate(arrival: Arrival, images: int, false_alarm_rate: float) -> str
     )
 
 
-def calibrate(bundle: Bundle, data: Path, out: Path, *, false_alarm_rate: float | None, overwrite: bool) -> None:
-    """Write a copy of `bundle` calibrated on `data`. An upload size that `data` lacks keeps its old scores."""
-    manifest, old = bundle.manifest, bundle.calibration
+def _with_flag(
+    bundle: Bundle, runners: Mapping[Device, Runner], images: ImageSet, rate: float
+) -> tuple[Manifest, Calibration]:
+    """An upload size that `images` lack keeps its old scores."""
+    manifest, old, usual = bundle.manifest, bundle.calibration, bundle.manifest.flag.false_alarm_rate
+    new = clean_scores(runners, images)
+    scores = {device: old.scores[device] | new[device] for device in runners}
+    calibrated_on = sorted({*old.calibrated_on, *images.fingerprints})
+    calibration = old.model_copy(update={"scores": scores, "calibrated_on": calibrated_on})
+    for arrival, count in calibration.counts.items():
+        unchanged = f"{arrival}: unchanged, on the earlier {count} images."
+        log.info(describe_rate(arrival, count, rate) if arrival in new["cpu"] else unchanged)
+    flag = manifest.flag.model_copy(update={"false_alarm_rate": max(rate, usual)})
+    return manifest.model_copy(update={"flag": flag}), calibration
+
+
+def calibrate(
+    bundle: Bundle,
+    data: Path,
+    out: Path,
+    *,
+    false_alarm_rate: float | None,
+    overwrite: bool,
+    only: Collection[Calibrated] = CALIBRATED,
+) -> None:
+    """Write a copy of `bundle` calibrated on `data`."""
+    manifest, calibration = bundle.manifest, bundle.calibration
     with staged(out, overwrite=overwrite) as folder:
         found = ImageSet.read(find_images([data]), manifest.input, manifest.second_input)
-        images = found.distinct(without={*old.fitted_on, *bundle.trained_on()})
+        images = found.distinct(without={*(calibration.fitted_on if "flag" in only else ()), *bundle.trained_on()})
         if len(images) < len(found):
             dropped = len(found) - len(images)
             log.warning("leaving out %d images that repeat, or that the bundle was trained or fitted on", dropped)
-        usual = manifest.flag.false_alarm_rate
-        images, rate = calibratable(images, false_alarm_rate or usual, strict=false_alarm_rate is not None)
-        flag = manifest.flag.model_copy(update={"false_alarm_rate": max(rate, usual)})
+        rate = false_alarm_rate or manifest.flag.false_alarm_rate
+        if "flag" in only:
+            images, rate = calibratable(images, rate, strict=false_alarm_rate is not None)
+        elif len(images) < FEWEST_ALONE:
+            raise DataError(f"that needs at least {FEWEST_ALONE} distinct images, and there are {len(images)}")
         runners = {device: checked_runner(bundle, device) for device in manifest.graphs}
-        new = clean_scores(runners, images)
-        calibration = Calibration(
-            scores={device: old.scores[device] | new[device] for device in runners},
-            fitted_on=old.fitted_on,
-            calibrated_on=sorted({*old.calibrated_on, *images.fingerprints}),
-        )
+        if "flag" in only:
+            manifest, calibration = _with_flag(bundle, runners, images, rate)
+        if "unsure" in only:
+            calibration = calibration.model_copy(update={"sureness": clean_sureness(runners, images)})
+            log.info("These images now set `unsure`, so they should all show the model's classes.")
+        if "memory" in only:
+            manifest = manifest.model_copy(update={"memory_radius": (radius := radius_for(images.pixels))})
+            log.info(describe_radius(radius))
         for name in manifest.files.keys() - {CALIBRATION_FILE}:
             (folder / name).write_bytes(bundle.read(name))
-        seal(
-            folder,
-            manifest.model_copy(update={"flag": flag, "memory_radius": (radius := radius_for(images.pixels))}),
-            calibration,
-        )
+        seal(folder, manifest, calibration)
         if (bundle.path / CARD_FILE).exists():
             # Its owner may have added to the card, so only the line that changed is replaced.
-            lines = (calibration_line(one).encode() for one in (old, calibration))
+            lines = (calibration_line(one).encode() for one in (bundle.calibration, calibration))
             (folder / CARD_FILE).write_bytes((bundle.path / CARD_FILE).read_bytes().replace(next(lines), next(lines)))
-    log.info(describe_radius(radius))
-    for arrival, count in calibration.counts.items():
-        if arrival in new["cpu"]:
-            log.info(describe_rate(arrival, count, rate))
-        else:
-            log.info("%s: unchanged, on the earlier %d images.", arrival, count)

@@ -22,6 +22,8 @@ COLUMNS = (
     "model_version",
     "error",
     "reasons",
+    "unsure",
+    "seen",
 )
 WIDEST_LABEL = 28
 # A spreadsheet runs a cell that starts as a formula does. In many languages a semicolon starts a cell too.
@@ -56,13 +58,14 @@ def csv_line(path: str, answer: Answer | Failure) -> str:
 def table(labels: Sequence[str]) -> tuple[str, Line]:
     """The table's heading, and a function that formats each row."""
     width = min(WIDEST_LABEL, max(len(printable(label)) for label in ("(withheld)", *labels)))
-    layout = f"{{:{width}}}  {{:>10}}  {{:11}}  {{:>7}}  {{}}".format
+    layout = f"{{:{width}}}  {{:>10}}  {{:4}}  {{:11}}  {{:>7}}  {{}}".format
 
     def line(path: str, answer: Answer | Failure) -> str:
         cells = _cells(path, answer)
         label = "(failed)" if "error" in cells else printable(str(cells["label"] or "(withheld)"))
         confidence = f"{cells['confidence']:.1%}" if "confidence" in cells else ""
         flag = str(cells.get("kind", "")).replace("attention_", "").replace("none", "-").replace("other", "flagged")
-        return layout(label, confidence, flag, f"{cells['p_value']:.2g}" if flag else "", printable(path))
+        sure = {None: "", False: "yes", True: "no"}[getattr(answer, "unsure", None)]
+        return layout(label, confidence, sure, flag, f"{cells['p_value']:.2g}" if flag else "", printable(path))
 
-    return layout("LABEL", "CONFIDENCE", "FLAG", "P-VALUE", "FILE"), line
+    return layout("LABEL", "CONFIDENCE", "SURE", "FLAG", "P-VALUE", "FILE"), line

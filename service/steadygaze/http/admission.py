@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from steadygaze.errors import OverloadedError
+from steadygaze.inference.assessment import Place
 from steadygaze.inference.model import ServedModel
 from steadygaze.metrics import Metrics
 from steadygaze.runtime.pace import Pace
@@ -42,13 +43,15 @@ class Admission:
         self._large: defaultdict[str, Requests] = defaultdict(Counter)
 
     def check(self, model: ServedModel, images: int, *, large: bool) -> None:
-        requests = self._all[model.info.model]
+        self._check_all(model, self._all[model.info.model], images)
+        if large:
+            self._check_large(model.info.model, images)
+
+    def _check_all(self, model: ServedModel, requests: Requests, images: int) -> None:
         if places(requests) >= self._settings.max_queue:
             raise OverloadedError("the model's queue is full")
         if (wait := images_ahead(requests, images) * model.engine.pace.seconds) > self._settings.max_wait:
             raise OverloadedError(f"the model's queue is {wait:.1f} s long")
-        if large:
-            self._check_large(model.info.model, images)
 
     def _check_large(self, name: str, images: int) -> None:
         # Large images get half of the queue, so that small ones always find room.
@@ -60,8 +63,8 @@ class Admission:
             raise OverloadedError("the queue for large images is full")
 
     @contextmanager
-    def place(self, model: ServedModel, images: int, *, large: bool) -> Iterator[Callable[[], None]]:
-        """Hold places in the queue. Call what this yields if a small file turns out to hold a large image."""
+    def place(self, model: ServedModel, images: int, *, large: bool) -> Iterator[Place]:
+        """Hold places in the queue. A small file can turn out to hold a large image, or several parts."""
         self.check(model, images, large=large)
         name, depth = model.info.model, self._metrics.queue_depth(model.info.model)
         joined = [self._all[name], self._large[name]] if large else [self._all[name]]
@@ -72,11 +75,28 @@ class Admission:
                 self._large[name][images] += 1
                 joined.append(self._large[name])
 
+        @contextmanager
+        def count_more(parts: int) -> Iterator[None]:
+            # A request does not wait behind itself, or a slow model could never take it.
+            self._check_all(model, self._all[name] - own - Counter([images]), 1)
+            adjust(parts)
+            try:
+                yield
+            finally:
+                adjust(-parts)
+
+        def adjust(parts: int) -> None:
+            # They all go to the engine at once, as that many single images would.
+            for requests in (self._all[name], own):
+                requests[1] += parts
+            depth.set(places(self._all[name]))
+
+        own: Requests = Counter()
         for requests in joined:
             requests[images] += 1
         depth.set(places(self._all[name]))
         try:
-            yield count_as_large
+            yield Place(count_as_large, count_more)
         finally:
             for requests in joined:
                 requests[images] -= 1

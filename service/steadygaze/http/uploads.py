@@ -63,9 +63,9 @@ class Receiver:
                     files = await run(self._unpacker, unpack, files[0]) if large else unpack(files[0])
             elif batch and not multipart:
                 raise ParameterError(f"a batch is a multipart form or JSON; send the images in a field named {MANY!r}")
-            with self._admission.place(model, len(files), large=large) as count_as_large:
+            with self._admission.place(model, len(files), large=large) as queue:
                 await self._spend(request.state.caller.key, len(files))
-                yield [Upload(file, request.state.caller, place, count_as_large) for place, file in enumerate(files)]
+                yield [Upload(file, request.state.caller, place, queue) for place, file in enumerate(files)]
 
     async def _spend(self, key: str | None, images: int) -> None:
         if key and key in self._limited and (wait := await self._line.ask(Spending(key, images))):

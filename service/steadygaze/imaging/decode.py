@@ -6,10 +6,9 @@ import mmap
 import os
 import re
 import struct
-from dataclasses import dataclass
+from contextlib import closing
 from typing import BinaryIO
 
-import numpy as np
 from PIL import ExifTags, Image
 
 from steadygaze.defaults import MAX_PIXELS
@@ -17,9 +16,11 @@ from steadygaze.errors import DamagedImageError, SteadygazeError, TooLargeError,
 from steadygaze.imaging.colour import flatten
 from steadygaze.imaging.cost import PIXEL_BYTES, Cost, check_size
 from steadygaze.imaging.formats import FORMAT_NAMES, FORMATS, SIGNATURE_BYTES, SUFFIXES, identify
-from steadygaze.imaging.framing import Pixels, seen_region, square_of
+from steadygaze.imaging.framing import Pixels
+from steadygaze.imaging.parts import TILES_OF_A_FRAME, is_long, sample_frames
+from steadygaze.imaging.picture import Parts, Picture, area_seen, tiles_of
 from steadygaze.imaging.profiles import to_srgb
-from steadygaze.manifest import FINGERPRINT_BYTES, Arrival, InputRule
+from steadygaze.manifest import FINGERPRINT_BYTES, InputRule
 
 __all__ = [
     "FORMATS",
@@ -34,7 +35,6 @@ __all__ = [
     "orientation",
 ]
 
-PREVIEW_SIDE = 512
 MIN_WORKING_SIDE = 256
 OUT_OF_MEMORY = re.compile("out of memory|bad_alloc|memory allocation error", re.IGNORECASE)
 
@@ -49,32 +49,6 @@ UPRIGHT = {
 }
 
 
-@dataclass(frozen=True)
-class Picture:
-    pixels: Pixels
-    size: tuple[int, int]
-    """Width and height of the upright file."""
-    region: tuple[int, int, int, int]
-    """Left, top, width and height of the part of it that `pixels` shows."""
-    preview: Image.Image
-    """A reduced copy of the whole upright picture, to draw the heatmap on."""
-    second: "Picture | None" = None
-    """The same upload as the members see it, if they have an input rule of their own."""
-
-    @property
-    def inputs(self) -> tuple[Pixels, ...]:
-        return (self.pixels, self.second.pixels) if self.second else (self.pixels,)
-
-    @property
-    def deciding(self) -> "Picture":
-        """The upload as the networks that give the label see it. The answer's heatmap lies on its region."""
-        return self.second or self
-
-    @property
-    def arrival(self) -> Arrival:
-        return "native" if self.size == self.pixels.shape[:2] else "photo"
-
-
 def fingerprint(pixels: Pixels) -> str:
     return hashlib.sha256(pixels.tobytes()).digest()[:FINGERPRINT_BYTES].hex()
 
@@ -82,8 +56,8 @@ def fingerprint(pixels: Pixels) -> str:
 def decode(
     file: BinaryIO, rule: InputRule, second: InputRule | None = None, *, max_pixels: int = MAX_PIXELS
 ) -> Picture:
-    """Read the first frame of an image file, whatever its name says that it is."""
-    return Header(file, rule, second, max_pixels=max_pixels).decode()
+    """Read the middle of an image file's first frame, whatever its name says that it is."""
+    return Header(file, rule, second, max_pixels=max_pixels).decode().pictures[0]
 
 
 class Header:
@@ -93,7 +67,13 @@ class Header:
     """The time and memory that `decode` takes, in pixels of an ordinary image."""
 
     def __init__(
-        self, file: BinaryIO, rule: InputRule, second: InputRule | None = None, *, max_pixels: int = MAX_PIXELS
+        self,
+        file: BinaryIO,
+        rule: InputRule,
+        second: InputRule | None = None,
+        *,
+        max_pixels: int = MAX_PIXELS,
+        max_parts: int = 1,
     ) -> None:
         length = file.seek(0, os.SEEK_END)
         if not length:
@@ -101,7 +81,7 @@ class Header:
         file.seek(0)
         kind = identify(file.read(SIGNATURE_BYTES))
         file.seek(0)
-        self._rules = rule, second
+        self._rules, self._max_parts = [rule, second] if second else [rule], max_parts
         # A fast, coarse reduction to four times the model's size does not change the final pixels noticeably.
         self._working_side = max(MIN_WORKING_SIDE, 4 * rule.size, 4 * (second or rule).size)
         cost = Cost(length, max_pixels)
@@ -109,25 +89,32 @@ class Header:
         cost.total()
         try:
             self._file = kind(file.read(length), cost, self._working_side)
+            self._durations = self._file.timeline(cost) if max_parts > 1 else [1]
+            most = max(1, max_parts // TILES_OF_A_FRAME) if is_long(self._file.size) else max_parts
+            self._frames = sample_frames(self._durations, most, self._file.data)
+            self._file.survey_frames(list(self._frames), cost)
         except SteadygazeError:
             raise
         except Exception as error:
             raise _explained(error, kind.name) from error
         self.cost = cost.total()
 
-    def decode(self) -> Picture:
+    def decode(self) -> Parts:
+        pictures, seen, most = [], 0.0, self._max_parts // len(self._frames)
         try:
-            with self._file.open() as source:
-                picture = self._picture(source)
-                source.close()
-                return picture
+            with closing(self._file.frames(list(self._frames))) as sources:
+                for (frame, share), source in zip(self._frames.items(), sources, strict=True):
+                    number = frame if len(self._durations) > 1 else None
+                    pictures += (tiles := tiles_of(*self._upright(source), self._rules, most, number, share))
+                    seen += area_seen(tiles) * self._durations[frame]
+            return Parts(pictures, seen / sum(self._durations))
         except SteadygazeError:
             raise
         except Exception as error:
             raise _explained(error, self._file.name, PIXEL_BYTES * self.cost) from error
 
-    def _picture(self, source: Image.Image) -> Picture:
-        """The frame that `source` is at."""
+    def _upright(self, source: Image.Image) -> tuple[Image.Image, tuple[int, int]]:
+        """The frame that `source` is at, possibly reduced, and its own size."""
         if source.width * source.height > math.prod(self._file.size):
             raise ValueError("it gives two different sizes")
         source.load()
@@ -138,7 +125,7 @@ class Header:
         if turn in UPRIGHT:
             image = image.transpose(UPRIGHT[turn])
             width, height = (height, width) if turn >= 5 else (width, height)
-        return _frame(image, (width, height), *self._rules)
+        return image, (width, height)
 
     def _reduce(self, image: Image.Image, width: float, height: float) -> Image.Image:
         """Shrink a large image by the power of two that a JPEG's draft would, so that formats agree."""
@@ -159,16 +146,6 @@ def orientation(image: Image.Image) -> int:
     except Exception:
         # Malformed EXIF raises almost anything, and says nothing about the pixels.
         return 1
-
-
-def _frame(image: Image.Image, size: tuple[int, int], rule: InputRule, second: InputRule | None = None) -> Picture:
-    """Cut the model's square out of `image`, a possibly reduced copy of an upright picture of `size`."""
-    other = _frame(image, size, second) if second else None
-    if size == (rule.size, rule.size) == image.size:
-        return Picture(np.asarray(image), size, (0, 0, *size), image.copy(), other)
-    left, top, width, height = map(round, seen_region(size, rule))
-    preview = image.reduce(max(1, max(image.size) // PREVIEW_SIDE))
-    return Picture(square_of(image, size, rule), size, (left, top, width, height), preview, other)
 
 
 def _explained(error: Exception, name: str, memory_needed: int = 0) -> SteadygazeError:

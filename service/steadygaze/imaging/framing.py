@@ -12,6 +12,12 @@ Region = tuple[float, float, float, float]
 """Left, top, width and height."""
 
 
+def shifted(region: Region, rule: InputRule, shift: tuple[int, int]) -> Region:
+    """Only a crop can move along a picture. The other rules show all of it anyway."""
+    left, top, across, down = region
+    return (left + shift[0], top + shift[1], across, down) if rule.fit == "crop" else region
+
+
 def seen_region(size: tuple[int, int], rule: InputRule) -> Region:
     """The part of a picture of `size` that the square shows. With padding, it reaches beyond the picture."""
     width, height = size
@@ -31,9 +37,9 @@ def seen_region(size: tuple[int, int], rule: InputRule) -> Region:
     return left, top, across, down
 
 
-def square_of(image: Image.Image, size: tuple[int, int], rule: InputRule) -> Pixels:
+def square_of(image: Image.Image, size: tuple[int, int], rule: InputRule, shift: tuple[int, int] = (0, 0)) -> Pixels:
     """`image` may be a reduced copy of the picture, whose own size is `size`."""
-    left, top, across, down = seen_region(size, rule)
+    left, top, across, down = shifted(seen_region(size, rule), rule, shift)
     edges = np.clip([[left, top], [left + across, top + down]], 0, size)
     start, end = ((edges - (left, top)) * rule.size / (across, down)).round().astype(int)
     box = tuple((edges * image.size / size).ravel().tolist())

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from steadygaze.errors import ForbiddenError, ParameterError, ProbingError
-from steadygaze.imaging.decode import Picture
-from steadygaze.inference.assessment import Assessment
-from steadygaze.inference.recall import Recalled
+from steadygaze.inference.assessment import Assessment, Finding
 from steadygaze.inference.verdict import Judge
+from steadygaze.inference.whole import Judged, Whole
 from steadygaze.runtime.runners import Reading
 from steadygaze.schemas import Flag, ModelInfo, Probing
 from steadygaze.settings import Settings
@@ -18,20 +17,24 @@ from steadygaze.settings import Settings
 class Disclosure:
     """What a caller may learn about one image."""
 
-    picture: Picture
+    whole: Whole
     label: str | None
     class_index: int | None
     """Both are None if the label is withheld."""
     flag: Flag | None
     """None if the service reveals labels only."""
     reading: Reading
-    """All zeros if the label is withheld, or if the service reveals labels only."""
+    """All zeros if the label is withheld, or if the service reveals labels only. Then `whole` must not be shown."""
     probing: Probing | None
     """None if there is no memory, or if the service reveals labels only."""
 
 
-def with_conflict(judge: Judge, flag: Flag, recalled: Recalled | None) -> Flag:
-    return judge.with_reasons(flag, [*flag.reasons, "conflict"]) if recalled and recalled.found.conflict else flag
+def _as_shown(judge: Judge, finding: Finding, true: Judged) -> Judged:
+    """A frozen part has an earlier copy's scores, and its own reasons."""
+    if not (reading := finding.recalled and finding.recalled.frozen):
+        return true
+    flag = judge.flag(reading, finding.picture.arrival, finding.own_flag.false_alarm_rate)
+    return judge.judged(finding.picture, reading, judge.with_reasons(flag, true.flag.reasons))
 
 
 class Policy:
@@ -54,27 +57,21 @@ class Policy:
 
         It is ignored for a withheld or frozen image and under `--reveal label`: trying rates would reveal the p-value.
         """
-        picture, model, flag, recalled = assessment.picture, assessment.model, assessment.own_flag, assessment.recalled
+        model, whole, findings, probing = assessment.model, assessment.whole, assessment.findings, assessment.probing
         hidden, judge = assessment.withheld or self.label_only, model.judge
-        if recalled and recalled.frozen:
+        if probing and probing.frozen:
             if self._refuses_probing:
-                raise ProbingError(
-                    f"this is one of {recalled.found.near_copies + 1} near copies of an image; send others"
-                )
-            reading = recalled.frozen
-            flag = judge.with_reasons(
-                judge.flag(reading, picture.arrival, flag.false_alarm_rate), assessment.flag.reasons
-            )
-        else:
-            if callers_rate is not None and not hidden:
-                flag = judge.flag(assessment.reading, picture.arrival, callers_rate)
-            reading, flag = judge.decided(assessment.reading, flag), with_conflict(judge, flag, recalled)
-        index = None if assessment.withheld else int(reading.probabilities.argmax())
+                raise ProbingError(f"this is one of {probing.near_copies + 1} near copies of an image; send others")
+            parts = [_as_shown(judge, *pair) for pair in zip(findings, whole.parts, strict=True)]
+            whole = Whole.of(parts, whole.seen, whole.class_index)
+        elif callers_rate is not None and not hidden:
+            whole = Whole.of([finding.judged(judge, callers_rate) for finding in findings], whole.seen)
+        index = None if assessment.withheld else whole.class_index
         return Disclosure(
-            picture,
+            whole,
             None if index is None else model.info.labels[index],
             index,
-            None if self.label_only else flag,
-            Reading(*map(np.zeros_like, reading)) if hidden else reading,
-            recalled.probing if recalled and not self.label_only else None,
+            None if self.label_only else whole.flag,
+            Reading(*map(np.zeros_like, whole.reading)) if hidden else whole.reading,
+            None if self.label_only else probing,
         )

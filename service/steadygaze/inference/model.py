@@ -3,6 +3,7 @@
 from steadygaze.bundles.bundle import Bundle
 from steadygaze.bundles.replay import Replay
 from steadygaze.cpus import usable_cpus
+from steadygaze.inference.answers import Writer
 from steadygaze.inference.verdict import Judge
 from steadygaze.manifest import ARRIVALS, Device
 from steadygaze.memory.radius import DEFAULT_RADIUS
@@ -27,7 +28,8 @@ class ServedModel:
     def __init__(self, bundle: Bundle, device: Device, settings: Settings, metrics: Metrics) -> None:
         manifest = bundle.manifest
         graph = manifest.graph(device)
-        self.judge, self.second_input = Judge(bundle, device), manifest.second_input
+        self.judge, self.second_input = Judge(bundle, device, settings.unsure_rate), manifest.second_input
+        self.writer = Writer(bundle)
         self.memory_radius = DEFAULT_RADIUS if manifest.memory_radius is None else manifest.memory_radius
         rate = settings.false_alarm_rate or manifest.flag.false_alarm_rate
         for arrival in ARRIVALS:
@@ -41,6 +43,7 @@ class ServedModel:
             input=manifest.input,
             view=manifest.view,
             false_alarm_rate=rate,
+            unsure_rate=settings.unsure_rate if bundle.calibration.sureness else None,
             maps=manifest.maps,
             device=device,
             precision=graph.comparison.precision,

@@ -22,29 +22,29 @@ def count(metrics: Metrics, assessment: Assessment) -> None:
     metrics.images(name).inc()
     # A caller who can read the metrics must not find a withheld label there.
     metrics.predictions(name, "(withheld)" if assessment.withheld else assessment.label).inc()
-    if assessment.flag.flagged:
-        metrics.flags(name, assessment.flag.kind).inc()
+    if assessment.whole.flag.flagged:
+        metrics.flags(name, assessment.whole.flag.kind).inc()
+    if assessment.whole.unsure:
+        metrics.unsure(name).inc()
+    metrics.parts(name).inc(len(assessment.findings))
 
 
 def note_probing(metrics: Metrics, assessment: Assessment) -> None:
-    name, key = assessment.model.info.model, assessment.upload.caller.key
+    name, key, found = assessment.model.info.model, assessment.upload.caller.key, assessment.recollections
     metrics.key_images(key or "").inc()
-    if assessment.recalled is None:
-        return
-    found = assessment.recalled.found
-    for finding, present in (("conflict", found.conflict), ("frozen", found.frozen)):
-        if present:
+    for finding in ("conflict", "frozen"):
+        if any(getattr(one, finding) for one in found):
             metrics.probing(name, key or "", finding).inc()
-    if found.unshared:
+    if any(one.unshared for one in found):
         metrics.unshared.inc()
-    if found.new_search:
+    if any(one.new_search for one in found):
         log.warning("many near copies of one image", extra={"fields": {"model": name, "key": key}})
 
 
 def log_if_flagged(assessment: Assessment) -> None:
-    if (flag := assessment.flag).flagged:
-        fields = {"model": assessment.model.info.model, "label": assessment.label, "key": assessment.upload.caller.key}
-        log.warning(
-            "image flagged",
-            extra={"fields": fields | {"kind": flag.kind, "reasons": flag.reasons, "p_value": flag.p_value}},
-        )
+    if assessment.original:
+        info, upload, flag = assessment.model.info, assessment.upload, assessment.whole.flag
+        fields = {"model": info.model, "model_version": info.model_version, "label": assessment.label}
+        source = {"sha256": assessment.original.sha256, "place": upload.place, "key": upload.caller.key}
+        findings = flag.model_dump(include={"kind", "reasons", "p_value"})
+        log.warning("image flagged", extra={"fields": fields | source | findings})

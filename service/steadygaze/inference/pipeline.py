@@ -1,19 +1,22 @@
 """The path of one image, from its file to the answer that the operator's policy allows."""
 
+import asyncio
 import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from steadygaze.errors import ForbiddenError
-from steadygaze.inference.assessment import Assessment, Upload
-from steadygaze.inference.disclosure import Disclosure, Policy, with_conflict
+from steadygaze.imaging.decode import Picture
+from steadygaze.inference.assessment import Assessment, Finding, Upload
+from steadygaze.inference.disclosure import Disclosure, Policy
 from steadygaze.inference.lanes import TINY_PIXELS, Lanes
 from steadygaze.inference.model import ServedModel
 from steadygaze.inference.observers import Observer
 from steadygaze.inference.overlay import jpeg, overlay
 from steadygaze.inference.recall import Recall
 from steadygaze.inference.side_by_side import comparison
+from steadygaze.inference.whole import Whole
 from steadygaze.metrics import Metrics
 from steadygaze.schemas import (
     Answer,
@@ -41,51 +44,61 @@ class Pipeline:
         self.lanes = Lanes(settings)
 
     async def classify(self, upload: Upload, model: ServedModel, options: ClassifyOptions) -> Answer:
-        shown, judge = await self.examine(upload, model, options), model.judge
-        picture, flag = shown.picture, shown.flag
-        if flag is None:
-            return LabelOnly.model_validate(judge.identity | {"label": shown.label, "class_index": shown.class_index})
+        shown, identity = await self.examine(upload, model, options), model.writer.identity
+        if shown.flag is None:
+            return LabelOnly.model_validate(identity | {"label": shown.label, "class_index": shown.class_index})
         if shown.label is None:
-            return Withheld.model_validate(judge.identity | {"label": None, "class_index": None, "flag": flag})
-        small = math.prod(picture.size) <= TINY_PIXELS
+            return Withheld.model_validate(identity | {"label": None, "class_index": None, "flag": shown.flag})
+        small = math.prod(shown.whole.leading.picture.size) <= TINY_PIXELS
         tiny = options.heatmap in ("grid", "none") or (options.heatmap == "overlay" and small)
-        return await self._render(
-            lambda: judge.describe(shown.reading, picture, flag, options, shown.probing), tiny=tiny
-        )
+        return await self._render(lambda: model.writer.describe(shown.whole, options, shown.probing), tiny=tiny)
 
     async def heatmap(self, upload: Upload, model: ServedModel, options: HeatmapOptions) -> bytes:
         """A JPEG of the upload under its Grad-CAM map."""
         shown = await self.examine(upload, model, options)
-        picture, reading, flag = shown.picture, shown.reading, shown.flag
-        if shown.label is None or flag is None:
+        if shown.label is None or shown.flag is None:
             raise ForbiddenError("the image was flagged, so its label and maps are withheld")
 
         def draw() -> bytes:
             if not options.compare:
-                return jpeg(overlay(picture.deciding, reading.heatmap, HEATMAP_SIDE), quality=90)
-            answer = model.judge.describe(reading, picture, flag, ClassifyOptions(heatmap="none"))
-            return jpeg(comparison(picture, reading, answer), quality=90)
+                return jpeg(overlay(shown.whole.maps, HEATMAP_SIDE), quality=90)
+            answer = model.writer.describe(shown.whole, ClassifyOptions(heatmap="none"))
+            return jpeg(comparison(shown.whole, answer), quality=90)
 
         return await self._render(draw)
 
     async def examine(self, upload: Upload, model: ServedModel, options: ImageOptions) -> Disclosure:
-        """Decode, run, flag and remember one image, and tell the observers. Every route goes through this."""
+        """Decode, run, flag and remember one upload, and tell the observers. Every route goes through this."""
         with self._metrics.timing("decode"):
-            picture = await self.lanes.decode(upload, model.info.input, model.second_input)
+            pictures, seen = await self.lanes.decode(upload, model.info.input, model.second_input)
         if options.false_alarm_rate is not None:
-            model.judge.check_rate(options.false_alarm_rate, picture.arrival)
-        reading = await model.engine.read(*picture.inputs)
-        own, recalled = model.judge.flag(reading, picture.arrival, model.info.false_alarm_rate), None
-        if self._recall:
-            recalled = await self._recall(upload.caller.key, model, picture, model.judge.decided(reading, own), own)
-        flag = with_conflict(model.judge, own, recalled)
-        assessment = Assessment(upload, model, picture, reading, own, flag, recalled, self.policy.withholds(flag))
+            for arrival in {picture.arrival for picture in pictures}:
+                model.judge.check_rate(options.false_alarm_rate, arrival)
+        findings = await self._find(upload, model, pictures)
+        whole, original = Whole.of([finding.judged(model.judge) for finding in findings], seen), None
+        if whole.flag.flagged:
+            original = await self.lanes.original(upload)
+        assessment = Assessment(upload, model, findings, whole, self.policy.withholds(whole.flag), original)
         for observe in self._observers:
             try:
                 observe(assessment)
             except Exception:
                 log.exception("an image could not be recorded")
         return self.policy.disclose(assessment, options.false_alarm_rate)
+
+    async def _find(self, upload: Upload, model: ServedModel, pictures: list[Picture]) -> list[Finding]:
+        if len(pictures) == 1:
+            readings = [await model.engine.read(*pictures[0].inputs)]
+        else:
+            with upload.queue.count_more(len(pictures) - 1):
+                readings = await asyncio.gather(*(model.engine.read(*picture.inputs) for picture in pictures))
+        judge, rate = model.judge, model.info.false_alarm_rate
+        parts = [(one, read, judge.flag(read, one.arrival, rate)) for one, read in zip(pictures, readings, strict=True)]
+        if not (self._recall and model.memory_radius):
+            return [Finding(*part, None) for part in parts]
+        deciding = [(picture, judge.decided(reading, flag), flag) for picture, reading, flag in parts]
+        recalled = await self._recall(upload.caller.key, model, deciding)
+        return [Finding(*part, one) for part, one in zip(parts, recalled, strict=True)]
 
     async def _render(self, work: Callable[[], Result], *, tiny: bool = False) -> Result:
         with self._metrics.timing("render"):

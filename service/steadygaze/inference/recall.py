@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from steadygaze.memory.events import Addition, Recollection, Sighting
 from steadygaze.memory.keeper import KeeperLine
 from steadygaze.memory.sketch import Sketcher
 from steadygaze.runtime.runners import Reading
-from steadygaze.schemas import Flag, Probing
+from steadygaze.schemas import Flag
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,6 @@ class Recalled:
     found: Recollection
     frozen: Reading | None
     """An earlier copy's scores and maps, with the same label, to show in place of this image's."""
-
-    @property
-    def probing(self) -> Probing:
-        return Probing(near_copies=self.found.near_copies, frozen=self.found.frozen)
 
 
 def _packed(reading: Reading) -> bytes:
@@ -41,20 +38,20 @@ class Recall:
         self._freezing: dict[str, asyncio.Lock] = {}
 
     async def __call__(
-        self, key: str | None, model: ServedModel, picture: Picture, reading: Reading, flag: Flag
-    ) -> Recalled | None:
-        """`reading` is the one that decides the label. None if the model has no memory."""
-        if not (radius := model.memory_radius):
-            return None
-        owner, label = f"{key or ''}/{model.info.model_version}/{model.info.model}", int(reading.probabilities.argmax())
-        sketch = self._sketcher.sketch(picture.pixels)
+        self, key: str | None, model: ServedModel, parts: Sequence[tuple[Picture, Reading, Flag]]
+    ) -> list[Recalled]:
+        """For each part of one upload, with the reading that decides its label."""
+        owner, radius = f"{key or ''}/{model.info.model_version}/{model.info.model}", model.memory_radius
+        sketches, recalled = self._sketcher.sketch_all([picture.pixels for picture, *_ in parts]), []
         # Without the lock, every image of a batch could be the first to be frozen, and would show its own scores.
         async with self._freezing.setdefault(key or "", asyncio.Lock()):
-            found: Recollection = await self._line.ask(
-                Sighting(owner, radius, time.time(), sketch, label, flag.flagged)
-            )
-            scores = _packed(reading) if found.frozen and not found.scores else b""
-            if scores or found.wants_variants:
-                variants = self._sketcher.variants(picture.pixels) if found.wants_variants else b""
-                await self._line.ask(Addition(owner, radius, sketch.bits, label, scores, variants))
-        return Recalled(found, _unpacked(found.scores or scores, reading) if found.frozen else None)
+            for number, ((picture, reading, flag), sketch) in enumerate(zip(parts, sketches, strict=True)):
+                label = int(reading.probabilities.argmax())
+                sighting = Sighting(owner, radius, time.time(), sketch, label, flag.flagged, number)
+                found: Recollection = await self._line.ask(sighting)
+                scores = _packed(reading) if found.frozen and not found.scores else b""
+                if scores or found.wants_variants:
+                    variants = self._sketcher.variants(picture.pixels) if found.wants_variants else b""
+                    await self._line.ask(Addition(owner, radius, sketch.bits, label, scores, variants))
+                recalled.append(Recalled(found, _unpacked(found.scores or scores, reading) if found.frozen else None))
+        return recalled

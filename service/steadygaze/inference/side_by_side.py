@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-from steadygaze.imaging.decode import Picture
 from steadygaze.inference.overlay import fitted_size, overlay
+from steadygaze.inference.whole import Whole
 from steadygaze.manifest import VIEW_NAMES
-from steadygaze.runtime.runners import Reading
 from steadygaze.schemas import Classification, Prediction
 
 PANEL = 224
@@ -42,14 +41,15 @@ def side_by_side(panels: Sequence[Panel], footer: str, ink: str = INK) -> Image.
     return sheet
 
 
-def comparison(picture: Picture, reading: Reading, answer: Classification) -> Image.Image:
+def comparison(whole: Whole, answer: Classification) -> Image.Image:
+    picture, reading = whole.leading.picture, whole.reading
     upload = picture.preview.resize(fitted_size(picture, PANEL), Image.Resampling.BILINEAR)
     views = ("raw", "purified") if answer.views.purified else VIEW_NAMES
     panels = [
         Panel("Upload", "{} x {} px".format(*picture.size), upload),
-        Panel("Answer", caption(answer), overlay(picture.deciding, reading.heatmap, PANEL)),
+        Panel("Answer", caption(answer), overlay(whole.maps, PANEL)),
         *(
-            Panel(f"Sentinel, {view}", caption(getattr(answer.views, view)), overlay(picture, heatmap, PANEL))
+            Panel(f"Sentinel, {view}", caption(getattr(answer.views, view)), overlay([(picture, heatmap)], PANEL))
             for view, heatmap in zip(views, reading.view_heatmaps, strict=True)
         ),
     ]

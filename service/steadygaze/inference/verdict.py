@@ -1,49 +1,25 @@
-"""Turn the graph's outputs for one image into the fields of the API's answer."""
-
-from base64 import b64encode
-from collections.abc import Iterable
-from typing import TypeVar
-
-import numpy as np
-from PIL import Image
+"""Judge the graph's outputs for one image: whether it is flagged, which reading decides, and whether that is sure."""
 
 from steadygaze.bundles.bundle import Bundle
+from steadygaze.defaults import UNSURE_RATE
 from steadygaze.imaging.decode import Picture
-from steadygaze.inference.overlay import fitted_size, jpeg, overlay, paint
-from steadygaze.manifest import VIEW_NAMES, Arrival, Device
+from steadygaze.inference.whole import Judged
+from steadygaze.manifest import Arrival, Device
 from steadygaze.p_values import CleanScores
-from steadygaze.runtime.runners import Floats, Reading
-from steadygaze.schemas import (
-    Classification,
-    ClassifyOptions,
-    Flag,
-    Heatmap,
-    Kind,
-    Layers,
-    Prediction,
-    Probing,
-    Reason,
-    Views,
-)
+from steadygaze.runtime.runners import Reading
+from steadygaze.schemas import Flag, Kind, Reason
+from steadygaze.sureness import least_sure, sureness_of
 
-OVERLAY_SIDE = 256
-MOST_ENLARGED = 2
-LAYER_SIDE = 512
 REASONS: tuple[Reason, ...] = ("pixels", "attention")
 """In the order of the graph's `reason_scores`."""
 
-Value = TypeVar("Value")
-
 
 class Judge:
-    """Knows a bundle's labels, and the calibration of its graph for one device."""
+    """Knows the calibration of a bundle's graph for one device."""
 
-    def __init__(self, bundle: Bundle, device: Device) -> None:
-        self.identity = {
-            "model": bundle.name,
-            "model_version": bundle.version,
-            "defence": bundle.manifest.defence,
-        }
+    def __init__(self, bundle: Bundle, device: Device, unsure_rate: float = UNSURE_RATE) -> None:
+        sureness = (bundle.calibration.sureness or {}).get(device)
+        self._least_sure = least_sure(sureness, unsure_rate) if sureness else None
         self._manifest = bundle.manifest
         self._rule = rule = bundle.manifest.flag
         self._clean = CleanScores(
@@ -99,48 +75,10 @@ class Judge:
         place = self._rule.views.index(view)
         return reading._replace(probabilities=reading.view_probabilities[place], heatmap=reading.view_heatmaps[place])
 
-    def prediction(self, probabilities: Floats, index: int | None = None) -> Prediction:
-        """The class at `index`, or else the likeliest."""
-        index = int(probabilities.argmax()) if index is None else index
-        confidence = round(float(probabilities[index]), 4)
-        return Prediction(label=self._manifest.labels[index], class_index=index, confidence=confidence)
-
-    def describe(
-        self, reading: Reading, picture: Picture, flag: Flag, options: ClassifyOptions, probing: Probing | None = None
-    ) -> Classification:
-        order = np.argsort(-reading.probabilities, kind="stable").tolist()
-        top = [self.prediction(reading.probabilities, index) for index in order[: options.top_k]]
-        views = self._by_view(map(self.prediction, reading.view_probabilities))
-        heatmap = None
-        if options.heatmap != "none" and self._manifest.maps:
-            side = min(OVERLAY_SIDE, MOST_ENLARGED * max(picture.size))
-            image = (
-                _data_url(overlay(picture.deciding, reading.heatmap, side)) if options.heatmap == "overlay" else None
-            )
-            layers = self._layers(picture, reading) if options.heatmap == "layers" else None
-            grid = reading.heatmap.astype(float).round(4).tolist()
-            heatmap = Heatmap(grid=grid, region=picture.deciding.region, image=image, layers=layers)
-        fields = {
-            "top": top,
-            "flag": flag,
-            "views": Views.model_validate(views),
-            "heatmap": heatmap,
-            "probing": probing,
-        }
-        return Classification.model_validate(self.identity | vars(top[0]) | fields)
-
-    def _by_view(self, values: Iterable[Value]) -> dict[str, Value]:
-        """The purified view is both smoothed and squeezed, so it answers to those names too."""
-        named: dict[str, Value] = dict(zip(self._rule.views, values, strict=True))
-        return {view: named.get(view) or named["purified"] for view in VIEW_NAMES} | named
-
-    def _layers(self, picture: Picture, reading: Reading) -> Layers:
-        size = fitted_size(picture, LAYER_SIDE)
-        answer = _data_url(paint(picture.deciding, reading.heatmap, size))
-        views = [_data_url(paint(picture, one, size)) for one in reading.view_heatmaps]
-        upload = _data_url(picture.preview.resize(size, Image.Resampling.BICUBIC))
-        return Layers.model_validate({"picture": upload, "answer": answer} | self._by_view(views))
-
-
-def _data_url(image: Image.Image) -> str:
-    return "data:image/jpeg;base64," + b64encode(jpeg(image)).decode()
+    def judged(self, picture: Picture, deciding: Reading, flag: Flag) -> Judged:
+        unsure = None
+        if least := self._least_sure:
+            lead, agreement = sureness_of(deciding.probabilities, deciding.view_probabilities)
+            # In a flagged image, the sentinel's dissent is a sign of the attack, and casts no doubt on the label.
+            unsure = lead < least.lead or (agreement < least.agreement and not flag.flagged)
+        return Judged(picture, deciding, flag, unsure)

@@ -15,6 +15,8 @@ class Sighting(NamedTuple):
     sketch: Sketch
     label: int
     flagged: bool
+    part: int = 0
+    """Its number among its upload's parts."""
 
 
 class Addition(NamedTuple):
@@ -34,6 +36,8 @@ class Recollection(NamedTuple):
     frozen: bool = False
     scores: bytes = b""
     """Those to show for a frozen image. If it is empty, this image's own become the ones to show."""
+    origin: bytes = b""
+    """The digest of the earliest of its near copies, or else its own."""
     wants_variants: bool = False
     new_search: bool = False
     unshared: bool = False

@@ -21,25 +21,30 @@ class Memory:
         since, sketch = sighting.time - self._seconds, sighting.sketch
         places = self._recent.near(sighting, since)
         searches = self._searches.near(sketch.bits, sighting.radius, since)
-        found = Recollection()
+        found = Recollection(origin=sketch.digest)
         if len(places) or searches:
             copies = self._recent.entries[places]
-            if len(same := copies[copies["digest"] == np.void(sketch.digest)]):
+            own = copies["digest"] == np.void(sketch.digest)
+            if len(same := copies[own & (copies["part"] == sighting.part)]):
                 # A retry counts once, and gets the answer that it got before.
-                found = Recollection(*same[0][["near_copies", "conflict", "frozen"]].item())
+                earlier = same[0][["near_copies", "conflict", "frozen"]].item()
+                found = Recollection(*earlier)._replace(origin=searches[0].origin if searches else sketch.digest)
                 return self._with_scores(found, searches, sighting.label)
-            found = self._judge(sighting, places, searches)
+            # An animation's frames are no search on each other.
+            found = self._judge(sighting, places[~own], searches)
         self._recent.add(sighting, found)
         return found
 
     def _judge(self, sighting: Sighting, places: Places, searches: list[Search]) -> Recollection:
+        places = places[np.argsort(self._recent.entries["time"][places])]
         copies = self._recent.entries[places]
+        origin = searches[0].origin if searches else copies["digest"][:1].tobytes() or sighting.sketch.digest
         count = max(len(copies), *(search.copies for search in searches), 0)
         conflict = bool((copies["label"] != sighting.label).any())
         conflict |= any(search.conflict or search.label != sighting.label for search in searches)
         if not searches and not conflict and count < SEVERAL:
-            return Recollection(count)
-        search = searches[0] if searches else self._start(sighting, places)
+            return Recollection(count, origin=origin)
+        search = searches[0] if searches else self._start(sighting, places, origin)
         # Otherwise the flag itself would be something to climb.
         stays = count >= MANY and not sighting.flagged and any(one.flagged for one in (search, *searches))
         self._searches.add(search, sighting.sketch.bits, sighting.label, flagged=sighting.flagged)
@@ -48,14 +53,18 @@ class Memory:
         if wants_variants := search.copies >= 2 * search.variants_at:
             search.variants_at = search.copies
         found = Recollection(
-            count, conflict or stays, count >= MANY, wants_variants=wants_variants, new_search=count == MANY
+            count,
+            conflict or stays,
+            count >= MANY,
+            origin=origin,
+            wants_variants=wants_variants,
+            new_search=count == MANY,
         )
         return self._with_scores(found, [search], sighting.label)
 
-    def _start(self, sighting: Sighting, places: Places) -> Search:
+    def _start(self, sighting: Sighting, oldest: Places, origin: bytes) -> Search:
         entries = self._recent.entries
-        oldest = places[np.argsort(entries["time"][places])]
-        search = self._searches.start(int(entries["label"][oldest[0]]), sighting.time)
+        search = self._searches.start(int(entries["label"][oldest[0]]), sighting.time, origin)
         for place in oldest[:FIRST].tolist():
             label, flagged = entries[place][["label", "flagged"]].item()
             self._searches.add(search, self._recent.index.bits(place), label, flagged=flagged)

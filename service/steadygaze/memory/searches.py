@@ -21,6 +21,7 @@ class Search:
     slot: int
     label: int
     time: float
+    origin: bytes
     copies: int = 0
     conflict: bool = False
     flagged: bool = False
@@ -47,13 +48,13 @@ class Searches:
         found = (self._by_slot.get(slot) for slot in np.unique(self._index.near(bits, radius) // BLOCK).tolist())
         return sorted((one for one in found if one and one.time > since), key=lambda one: -one.copies)
 
-    def start(self, label: int, time: float) -> Search:
+    def start(self, label: int, time: float, origin: bytes) -> Search:
         if len(self._by_slot) == MOST_SEARCHES:
             # The shortest of the older half goes, so neither many short searches nor long idle ones displace this one.
             older = sorted(self._by_slot.values(), key=lambda one: one.time)[: MOST_SEARCHES // 2]
             self._drop(min(older, key=lambda one: one.copies))
         slot = min(set(range(MOST_SEARCHES)) - self._by_slot.keys())
-        return self._by_slot.setdefault(slot, Search(slot, label, time))
+        return self._by_slot.setdefault(slot, Search(slot, label, time, origin))
 
     def add(self, search: Search, bits: bytes, label: int, *, flagged: bool) -> None:
         place = search.copies if search.copies < FIRST else FIRST + search.copies % LATEST

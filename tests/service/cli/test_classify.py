@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 from io import StringIO
+from operator import itemgetter
 
 import pytest
 from hypothesis import given
@@ -33,7 +34,8 @@ def test_json_lines_are_the_apis_answers_and_a_bad_file_is_named_and_passed(serv
     assert [line.pop("path") for line in lines] == [
         str(folder / name) for name in ("a.JPG", "b.png", "deeper/a.png", "gone.jpg")
     ]
-    assert lines[:3] == server.batch([CAT, b"words", ATTACKED]).json()["results"]
+    expected = server.batch([CAT, b"words", ATTACKED]).json()["results"]
+    assert lines[:3] == [{name: one[name] for name in one if remote or name != "probing"} for one in expected]
     assert "b.png: the file is not an image" in result.stderr
     assert "gone.jpg: the file cannot be read" in result.stderr
     assert result.returncode == 1
@@ -44,9 +46,9 @@ def test_the_table_shows_the_flag_and_overlays_overwrite_nothing(folder):
     (folder / os.fsdecode(b"\x1b[2J\xff.jpg")).write_bytes(CAT)
     result = steadygaze("classify", folder, "--overlays", folder / "out")
     heading, odd, clean, attacked = result.stdout.splitlines()
-    assert (result.returncode, clean.split()[::2], attacked.split()[:3:2]) == (
+    assert (result.returncode, itemgetter(0, 2, 3, 5)(clean.split()), attacked.split()[:4:3]) == (
         0,
-        ["cat", "-", str(folder / "a.JPG")],
+        ("cat", "yes", "-", str(folder / "a.JPG")),
         ["cat", "shift"],
     )
     assert clean.index(str(folder)) == heading.index("FILE")

@@ -32,12 +32,12 @@ def test_the_variables_that_kubernetes_makes_change_nothing():
 @pytest.mark.parametrize(("options", "variables"), [({"api_keys": "a"}, {}), ({}, {"STEADYGAZE_API_KEYS": "a"})])
 def test_the_clients_key_is_spared_beside_the_servers(options, variables):
     (key,) = read_settings(options, variables | {"STEADYGAZE_API_KEY": "b"}).api_keys
-    assert key.get_secret_value() == "a"
+    assert key.secret.get_secret_value() == "a"
 
 
 @pytest.mark.parametrize("keys", ["a,b", "a\nb\n", "\ufeffa\r\nb\r\n", " a, b ,"])
 def test_keys_can_be_listed_as_a_file_lists_them(keys):
-    assert [key.get_secret_value() for key in read_settings({"api_keys": keys}, {}).api_keys] == ["a", "b"]
+    assert [key.secret.get_secret_value() for key in read_settings({"api_keys": keys}, {}).api_keys] == ["a", "b"]
 
 
 @pytest.mark.parametrize("keys", ["first second", "first\tsecond"])

@@ -31,7 +31,7 @@ def test_an_observer_learns_each_images_key_request_and_place(monkeypatch):
     seen = []
     monkeypatch.setattr(app, "service_observers", lambda _: [seen.append])
     post("/v1/classify/batch", files=[("files", file) for file in (CAT, b"text", ATTACKED)])
-    assert {(*one.upload.caller, one.upload.place, one.picture.size) for one in seen} == {
+    assert {(*one.upload.caller, one.upload.place, one.whole.leading.picture.size) for one in seen} == {
         ("key-2", "mine", 0, (451, 300)),
         ("key-2", "mine", 2, (32, 32)),
     }

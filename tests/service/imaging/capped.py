@@ -10,6 +10,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
+from steadygaze.defaults import MAX_PARTS
 from steadygaze.errors import SteadygazeError
 from steadygaze.imaging.decode import Header
 from steadygaze.manifest import InputRule
@@ -50,7 +51,7 @@ def _measure(file, max_pixels, spare_bytes):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     before, status, cost, message = _memory("VmRSS"), 200, 0, ""
     try:
-        header = Header(BytesIO(file), InputRule(size=32), max_pixels=max_pixels)
+        header = Header(BytesIO(file), InputRule(size=32), max_pixels=max_pixels, max_parts=MAX_PARTS)
         cost = header.cost
         header.decode()
     except SteadygazeError as error:

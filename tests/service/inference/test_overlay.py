@@ -29,7 +29,7 @@ def grey_picture(size, orientation=1):
 def test_a_hot_cell_lands_on_its_part_of_the_upright_upload(size, orientation, drawn, hottest):
     heatmap = np.zeros((8, 8), np.float32)
     heatmap[1, 6] = 1
-    image = overlay(grey_picture(size, orientation), heatmap, 256)
+    image = overlay([(grey_picture(size, orientation), heatmap)], 256)
     green = np.asarray(image)[..., 1]
     down, across = np.nonzero(green >= green.max() - 10)
     assert image.size == drawn
@@ -37,7 +37,7 @@ def test_a_hot_cell_lands_on_its_part_of_the_upright_upload(size, orientation, d
 
 
 def test_an_empty_map_is_cold_and_what_the_model_did_not_see_is_grey():
-    image = overlay(grey_picture((800, 400)), np.zeros((8, 8), np.float32), 256)
+    image = overlay([(grey_picture((800, 400)), np.zeros((8, 8), np.float32))], 256)
     red, _, blue = image.getpixel((128, 64))
     assert red < blue < 128
     assert len(set(image.getpixel((20, 64)))) == 1
@@ -45,4 +45,4 @@ def test_an_empty_map_is_cold_and_what_the_model_did_not_see_is_grey():
 
 @given(st.tuples(*[st.integers(1, 40) | st.integers(1, 1500)] * 2))
 def test_any_shape_of_upload_gets_an_overlay(size):
-    assert max(overlay(grey_picture(size), np.eye(8, dtype=np.float32), 256).size) == 256
+    assert max(overlay([(grey_picture(size), np.eye(8, dtype=np.float32))], 256).size) == 256

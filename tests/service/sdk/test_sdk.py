@@ -33,7 +33,9 @@ def test_every_form_of_an_image_gets_the_apis_own_answer(interface, server):
     for image in (PATH, str(PATH), CAT, Image.open(BytesIO(CAT)), array, array / 255):
         answer = interface.classify(image, top_k=2)
         assert (answer.top, answer.flag, answer.heatmap.grid) == (expected.top, expected.flag, expected.heatmap.grid)
-    assert interface.classify(CAT, top_k=2) == expected
+    # Only a service has a memory.
+    probing = expected.probing if isinstance(interface, Client) else None
+    assert interface.classify(CAT, top_k=2) == expected.model_copy(update={"probing": probing})
 
 
 def test_many_come_back_in_order_and_a_bad_one_fails_alone(interface, server, tmp_path):

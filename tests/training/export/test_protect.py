@@ -111,11 +111,11 @@ def test_a_robust_network_decides_by_its_own_rule_and_is_called_robust_only_if_i
     assert not in_process(*protect(own, own / "model.onnx", tmp_path / "mine", *options, data="sorted"))
     # The sentinel sees all of such an upload, and the robust network only its middle.
     middles = np.repeat(np.repeat(PIXELS, 2, 1), 2, 2)
-    uploads = np.concatenate([np.roll(middles, 1, 0), middles, np.roll(middles, 1, 0)], 2)
+    uploads = np.concatenate([sides := np.roll(middles, 1, 0)[:, :, :13], middles, sides], 2)
     with Classifier(tmp_path / "mine") as classifier:
         answers = list(classifier.classify_many(uploads))
     assert np.mean(np.array([one.label for one in answers]) == own_labels(own_models.robust(), middles)) > 0.95
-    assert (answers[0].defence, answers[0].heatmap.region) == (defence, (32, 0, 32, 32))
+    assert (answers[0].defence, answers[0].heatmap.region) == (defence, (13, 0, 32, 32))
     check = Bundle.open(tmp_path / "mine").manifest.members[0].attack_check
     assert f"to {check.after:.0%} under PGD-20, L∞ {budget}" in (tmp_path / "mine" / "README.md").read_text("utf-8")
 

@@ -15,7 +15,7 @@ READING_LABELS = ("HopSkipJump", "RayS")
 
 def goals(share, count):
     """Stripes, blended with that share of another class's."""
-    pixels, classes = stripes(24, seed=4)
+    pixels, classes = stripes(12, seed=4)
     others = np.roll(pixels, 1, 0)
     blends = ((1 - share) * pixels + share * others).round().astype(np.uint8)
     with Classifier(TOY) as classifier:

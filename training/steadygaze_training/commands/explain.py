@@ -50,8 +50,8 @@ def run(arguments: Namespace) -> None:
         grad_cam = defence.analyse(image, to_images(picture.second.pixels[None]).to(image)).heatmap[0]
     panels = [
         Panel("Picture", before, picture.preview.resize(size, Image.Resampling.BILINEAR)),
-        Panel("Grad-CAM", "", overlay(picture.deciding if decides else picture, grad_cam.cpu().numpy(), PANEL)),
-        Panel("Learned mask", deleted, overlay(picture, normalise(1 - mask[0])[0].cpu().numpy(), PANEL)),
+        Panel("Grad-CAM", "", overlay([(picture.deciding if decides else picture, grad_cam.cpu().numpy())], PANEL)),
+        Panel("Learned mask", deleted, overlay([(picture, normalise(1 - mask[0])[0].cpu().numpy())], PANEL)),
         Panel(
             f"With {arguments.filling} there", after, Image.fromarray(to_pixels(perturbed)[0]).resize((min(size),) * 2)
         ),

@@ -57,6 +57,7 @@ def add_flag_options(parser: ArgumentParser) -> None:
     add = partial(parser.add_argument, type=Path, nargs="+", default=[], metavar="DIR")
     add("--photos", help="more images, without labels: to calibrate on or, with --calibration, to fit the flag on")
     add("--calibration", help="calibrate on these images alone, and fit the flag on all the others")
+    add("--reviewed", help="--keep-flagged folders; the flag is also fitted on the uploads that were judged harmless")
     parser.add_argument("--residual", type=Path, metavar="FILE", help="your own output of `steadygaze residual`")
 
 

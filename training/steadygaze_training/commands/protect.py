@@ -42,7 +42,7 @@ def _check(arguments: Namespace) -> None:
         for key, value in vars(arguments).items():
             if value is not None and (key.startswith("robust_") or key in ("norm", "budget")):
                 raise ParameterError(f"--{key.replace('_', '-')} goes with --robust")
-    others = arguments.photos or arguments.calibration or arguments.residual or arguments.robust
+    others = arguments.photos or arguments.calibration or arguments.reviewed or arguments.residual or arguments.robust
     if arguments.data:
         find_images([arguments.data])
     elif others or arguments.source.removeprefix("timm/") != BUILT_IN_NETWORK:

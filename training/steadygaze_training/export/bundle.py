@@ -8,7 +8,7 @@ from pathlib import Path
 import onnxruntime
 from safetensors.numpy import save
 
-from steadygaze.bundles.calibration import clean_scores, describe_rate
+from steadygaze.bundles.calibration import clean_scores, clean_sureness, describe_rate
 from steadygaze.bundles.offline import offline_runner
 from steadygaze.bundles.replay import record_replay
 from steadygaze.bundles.writing import seal, staged
@@ -61,7 +61,8 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
         log.info("calibrating the flag on %d images", len(split.calibration))
         calibration = Calibration(
             scores=clean_scores(runners, split.calibration),
-            fitted_on=sorted(split.fit.fingerprints),
+            sureness=clean_sureness(runners, split.of_the_classes),
+            fitted_on=sorted([*split.fit.fingerprints, *(split.harmless.fingerprints if split.harmless else ())]),
             calibrated_on=sorted(split.calibration.fingerprints),
         )
         libraries = ["steadygaze", "torch" if sentinel.checkpoint else "onnx"]

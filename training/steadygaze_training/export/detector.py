@@ -23,6 +23,7 @@ from steadygaze_training.graphs.shell import MODELS, SIGNALS, Weights
 
 REFERENCE = MODELS / "imagenet"
 FEWEST_FOOLED = 10
+FALSE_ALARM_WEIGHT = 3
 SHIFT = FUSED_SIGNALS.index("shift")
 
 log = logging.getLogger(__name__)
@@ -73,12 +74,20 @@ def make_detector(plan: ExportPlan, split: Split, cpu: onnx.ModelProto, cuda: on
     random, clean = np.random.default_rng(plan.seed), read("the clean images", *split.fit.inputs)
     copies = np.concatenate([degraded(pixels, random), confusing(pixels[::2], random)])
     harmless = np.concatenate([clean.signals, read("harmless copies", *inputs_of(copies, plan.second_input)).signals])
+    if split.harmless:
+        log.info("adding %d false alarms to the fit", len(split.harmless))
+        alarms = read("false alarms", *split.harmless.inputs).signals
+        harmless = np.concatenate([harmless, *[alarms] * FALSE_ALARM_WEIGHT])
     if (right := clean.labels == split.truth).sum() < FEWEST_FOOLED:
         raise DataError(
             f"the sentinel is right on only {right.sum()} of {len(pixels)} images, and the flag needs "
             f"{FEWEST_FOOLED}; check that the class folders match what it was trained on"
         )
     if plan.sentinel.checkpoint is None:
+        if split.harmless:
+            raise DataError(
+                "--reviewed needs a flag that is fitted, and an ONNX file gives no gradients to fit it with"
+            )
         return _adopted(harmless)
 
     from steadygaze_training.export.fitting import attacked_images, fitted_weights

@@ -33,6 +33,8 @@ class ExportPlan:
     """More images to calibrate on, without labels."""
     calibration: Sequence[Path] = ()
     """If given, these alone calibrate the flag, and all of `images` and `photos` can fit it."""
+    harmless: Sequence[Path] = ()
+    """False alarms. They only fit the flag: in a calibration, they would raise the threshold above the stated rate."""
     residual: Path = SHIPPED_RESIDUAL
     stretch: bool = True
     trained_on: Collection[str] = ()
@@ -52,6 +54,9 @@ class Split:
     truth: NDArray[np.int64]
     calibration: ImageSet
     false_alarm_rate: float
+    of_the_classes: ImageSet
+    """Those of `plan.images`, which calibrate `unsure`. Fitting the flag does not change a network's own answers."""
+    harmless: ImageSet | None
 
 
 def split_data(plan: ExportPlan) -> Split:
@@ -64,12 +69,14 @@ def split_data(plan: ExportPlan) -> Split:
     own = [index for index, path in enumerate(images.paths) if path in plan.images]
     if len(own) < FEWEST_IMAGES:
         raise DataError(f"export needs {FEWEST_IMAGES} distinct images, and has {len(own)}")
+    of_the_classes = images.take(own)
     if plan.calibration:
         fit = images.take(random.permutation(len(images))[:MOST_FIT_IMAGES])
         images = ImageSet.read(plan.calibration, *rules)
     else:
         fit = images.take(random.permutation(own)[: min(len(own) // 3, MOST_FIT_IMAGES)])
     rest = images.distinct(without={*fit.fingerprints, *plan.trained_on})
-    return Split(
-        fit, np.array([plan.images.get(path, -1) for path in fit.paths]), *calibratable(rest, DEFAULT_FALSE_ALARM_RATE)
-    )
+    # Leaving a false alarm out of the calibration would bias it too, so such an image stays there alone.
+    harmless = ImageSet.read(plan.harmless, *rules).distinct(without=rest.fingerprints) if plan.harmless else None
+    truth = np.array([plan.images.get(path, -1) for path in fit.paths])
+    return Split(fit, truth, *calibratable(rest, DEFAULT_FALSE_ALARM_RATE), of_the_classes, harmless)

@@ -73,4 +73,4 @@ def thumbnail(pixels: Pixels) -> bytes:
 
 def mapped(pixels: Pixels, heatmap: Floats) -> bytes:
     size = len(pixels)
-    return _png(overlay(Picture(pixels, (size, size), (0, 0, size, size), Image.fromarray(pixels)), heatmap, SIDE))
+    return _png(overlay([(Picture(pixels, (size, size), (0, 0, size, size), Image.fromarray(pixels)), heatmap)], SIDE))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from steadygaze.cli.arguments import add_bundle, add_bundle_output, add_device, count, number
-from steadygaze.defaults import FAILED_CHECK, SHIPPED
+from steadygaze.defaults import CALIBRATED, FAILED_CHECK, SHIPPED
 
 
 def serve(parser: ArgumentParser) -> None:
@@ -45,6 +45,7 @@ def classify(parser: ArgumentParser) -> None:
 def calibrate(parser: ArgumentParser) -> None:
     add_bundle(parser)
     parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="trusted images; no labels needed")
+    parser.add_argument("--only", nargs="+", choices=CALIBRATED, default=CALIBRATED, help="leave the rest as it is")
     add_bundle_output(parser)
     add_device(parser)
     parser.add_argument(

@@ -37,6 +37,8 @@ def outputs_of(info: ModelInfo, *, label_only: bool) -> dict[str, Tensor]:
         "flagged": Tensor("BOOL", [], attrgetter("flag.flagged")),
         "kind": Tensor("BYTES", [], lambda one: one.flag and one.flag.kind.encode()),
         "p_value": Tensor("FP32", [], attrgetter("flag.p_value")),
+        "unsure": Tensor("BOOL", [], lambda one: one.label is not None and bool(one.whole.unsure)),
+        "seen": Tensor("FP32", [], attrgetter("whole.seen")),
         "near_copies": Tensor("INT64", [], lambda one: one.probing.near_copies if one.probing else 0),
         "frozen": Tensor("BOOL", [], lambda one: bool(one.probing and one.probing.frozen)),
     }

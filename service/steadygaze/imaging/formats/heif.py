@@ -83,7 +83,7 @@ class Avif(Heif):
     signature = re.compile(rb"....ftyp(avi[fs]|(mif1|msf1)(....)+?avi[fs])", re.DOTALL)
 
     def survey(self, cost: Cost) -> None:
-        container = Container(self.data, cost)
+        container = self._container = Container(self.data, cost)
         # The brand tells libavif whether to show the still picture or the animation. Without one, either may be shown.
         brand = self.data[8:12]
         coded = [] if brand == b"avif" else list(container.tracks)
@@ -105,6 +105,19 @@ class Avif(Heif):
         self._frame_limit = max(_padded(*size) for size in sizes)
         for frame in found:
             _charge_for_frame(self._frame_limit, frame.pixel_bytes, cost)
+
+    def timeline(self, cost: Cost) -> list[float]:
+        durations: list[float] = []
+        for track in self._container.tracks if self.data[8:12] != b"avif" else ():
+            samples = list(self._container.samples(track))
+            for sample, _ in samples[1:]:
+                for frame in frames(sample, cost):
+                    cost.add_frame(self.size, self._frame_limit)
+                    cost.add_inner_picture("a coded frame", frame.width, frame.height)
+                    cost.add("frames", nanoseconds=20 * frame.width * frame.height)
+            # The colours' track comes first, and that of the transparency has the same times.
+            durations = durations or [max(1, duration) for _, duration in samples]
+        return durations or [1]
 
     def _exif_weight(self, exif: Item) -> int:
         # To change the orientation, Pillow reads every tag and writes it again.
@@ -136,7 +149,7 @@ def _coded_items(primary: Item, codec: bytes, cost: Cost) -> Iterator[Item]:
     waiting = [primary]
     while waiting:
         item = waiting.pop()
-        cost.add_parts(LAYERS, 1 + len(item.inputs) + len(item.auxiliaries) + len(item.properties) // 8)
+        cost.add_pieces(LAYERS, 1 + len(item.inputs) + len(item.auxiliaries) + len(item.properties) // 8)
         cost.add_inner_picture("the image" if item is primary else "a tile or layer", *_size(item))
         if item.kind == codec:
             yield item
@@ -184,7 +197,7 @@ def _hevc_pictures(data: memoryview, cost: Cost) -> int:
     """How many slices say that they are the first of a picture (ITU-T H.265, section 7.3.6)."""
     pictures = place = 0
     while place + 7 <= len(data):
-        cost.add_parts("HEVC units")
+        cost.add_pieces("HEVC units")
         length, kind, _, flags = struct.unpack_from(">IBBB", data, place)
         pictures += kind >> 1 < 32 and flags >> 7
         place += 4 + length

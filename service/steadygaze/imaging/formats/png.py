@@ -1,4 +1,4 @@
-"""PNG, and the first frame of an APNG."""
+"""PNG and APNG."""
 
 import re
 import struct
@@ -8,7 +8,7 @@ from PIL.ImageFile import ImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from steadygaze.imaging.cost import Cost
-from steadygaze.imaging.formats.base import Format, SharedBytes
+from steadygaze.imaging.formats.base import Format, SharedBytes, on_screen
 from steadygaze.imaging.profiles import TABLE_END, charge_for_profile, profile_for_codes
 
 CHUNK_HEADER = struct.Struct(">I4s")
@@ -32,17 +32,26 @@ class Png(Format):
         self._hidden: list[tuple[int, int]] = []
         self._texts: dict[str, bytes] = {}
         self._profile: tuple[memoryview, int] | None = None
-        header = None
+        self._frames: list[tuple[int, float]] = []
+        """The pixels and the time of each frame of an animation."""
+        self._announced, self._has_cover, started, header = 0, False, False, None
         while place + 8 <= len(data):
             length, kind = CHUNK_HEADER.unpack_from(data, place)
             if kind == b"IEND":
                 break
-            cost.add_parts("chunks")
+            cost.add_pieces("chunks")
             start, place = place + 8, place + 12 + length
             if kind == b"IHDR":
                 if header:
                     raise ValueError("it has two headers")
                 header = struct.unpack_from(">II", data, start)
+            elif kind == b"acTL" and not started:
+                (self._announced,) = struct.unpack_from(">I", data, start)
+            elif kind == b"fcTL" and self._announced:
+                across, down, delay, unit = struct.unpack_from(">4xII8xHH", data, start)
+                self._frames.append((across * down, on_screen(1000 * delay / (unit or 100))))
+            elif kind == b"IDAT" and not started:
+                started, self._has_cover = True, not self._frames
             elif kind not in PIXEL_DATA:
                 self._survey_chunk(kind, start, min(place - 4, len(data)), cost)
         if not header:
@@ -51,6 +60,17 @@ class Png(Format):
         cost.add_picture(*header)
         if self._hidden:
             cost.add("bytes", memory=len(data))
+
+    def timeline(self, cost: Cost) -> list[float]:
+        if not self._announced:
+            return [1]
+        if self._announced != len(self._frames):
+            raise ValueError(f"it has {len(self._frames)} of its {self._announced} frames")
+        # A cover is what viewers without animation show, and is no part of the animation.
+        frames = [(0, 0.0)] * self._has_cover + self._frames
+        for pixels, _ in frames[1:]:
+            cost.add_frame(self.size, pixels)
+        return [time for _, time in frames]
 
     def _survey_chunk(self, kind: bytes, start: int, end: int, cost: Cost) -> None:
         if kind in TEXT or kind == b"iCCP":

@@ -2,15 +2,17 @@
 
 import re
 import struct
-from contextlib import suppress
+from collections.abc import Generator
+from contextlib import closing, suppress
 from itertools import zip_longest
+from math import prod
 
 from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from steadygaze.errors import NotAnImageError
-from steadygaze.imaging.cost import LOWEST_LIMIT, MAX_PARTS, Cost, check_size
+from steadygaze.imaging.cost import LOWEST_LIMIT, MAX_PIECES, Cost, check_size
 from steadygaze.imaging.formats.base import Format
 from steadygaze.imaging.parsers.jpeg_markers import survey_stream
 from steadygaze.imaging.parsers.tiff_tags import Directory
@@ -25,6 +27,8 @@ UNCOMPRESSED, JPEG, LZMA = 1, 7, 34925
 SEPARATE_PLANES = 2
 MAX_SUB_PAGES = 8
 ALL_ROWS = 2**32 - 1
+PAGE_NANOSECONDS = 100_000
+"""To pass one page on the way to another."""
 
 
 class Tiff(Format):
@@ -40,20 +44,50 @@ class Tiff(Format):
                 pages.append(Directory(self.data, cost, place))
         if self.data.startswith(RAW_SIGNATURES, 8) or any(map(_is_raw, pages)):
             raise NotAnImageError(f"this is {CAMERA_RAW}, which is not supported; export it as JPEG, PNG or TIFF")
-        self._page = 0
+        skipped = 0
         # A lone page stands in for no other, whatever it calls itself.
         while _is_reduced(page) and (first.next or Tag.SubIFDs in first):
             if not page.next:
                 raise NotAnImageError("the TIFF file's only pages are thumbnails; export the picture itself")
-            page, self._page = Directory(self.data, cost, page.next), self._page + 1
+            page, skipped = Directory(self.data, cost, page.next), skipped + 1
+        # Pillow lays out the first page's strips, whichever page is wanted.
+        self._first_blocks = first.count(Tag.StripOffsets) + first.count(Tag.TileOffsets)
         if page is not first:
-            # Pillow lays out the first page's strips, whichever page is wanted.
-            _charge_for_layout(first.count(Tag.StripOffsets) + first.count(Tag.TileOffsets), cost)
-        self.size = page.number(Tag.ImageWidth), page.number(Tag.ImageLength)
+            _charge_for_layout(self._first_blocks, cost)
+        self._pages, self.size = [(skipped, page)], (0, 0)
+        """Those that are no thumbnails, each with its place among all."""
         self._survey_page(page, cost)
 
+    def timeline(self, cost: Cost) -> list[float]:
+        number, page = self._pages[0]
+        places = {page.place}
+        # An editor can leave a pointer to nowhere, or back to an earlier page. Viewers stop there.
+        with suppress(struct.error):
+            while page.next and page.next not in places:
+                places.add(page.next)
+                page, number = Directory(self.data, tags := cost.for_later(), page.next), number + 1
+                cost.add_later(tags)
+                if not _is_reduced(page) and page.number(Tag.ImageWidth):
+                    self._pages.append((number, page))
+        return [1] * len(self._pages)
+
+    def survey_frames(self, numbers: list[int], cost: Cost) -> None:
+        for place, page in (self._pages[number] for number in numbers if number):
+            _charge_for_layout(self._first_blocks, own := cost.for_later())
+            own.add("pages", nanoseconds=PAGE_NANOSECONDS * place)
+            self._survey_page(page, own)
+            cost.add_later(own)
+
+    def frames(self, numbers: list[int]) -> Generator[ImageFile, None, None]:
+        # Each page is opened afresh, so that nothing of it stays in memory, or carries over to the next.
+        for number in numbers:
+            with closing(self.open()) as image:
+                image.seek(self._pages[number][0])
+                yield image
+
     def _survey_page(self, page: Directory, cost: Cost) -> None:
-        width, height = self.size
+        width, height = page.number(Tag.ImageWidth), page.number(Tag.ImageLength)
+        self.size = max(self.size, (width, height), key=prod)
         samples, compression = page.number(Tag.SamplesPerPixel, 1), page.number(Tag.Compression, UNCOMPRESSED)
         sample_bytes = max(page.numbers(Tag.BitsPerSample, 8), default=1) / 8
         # libtiff decodes a strip or tile into one buffer, and converts YCbCr in a second.
@@ -93,18 +127,13 @@ class Tiff(Format):
         # libtiff takes the tags of strips and of tiles for the same thing.
         offsets = _either(page, Tag.StripOffsets, Tag.TileOffsets)
         lengths = _either(page, Tag.StripByteCounts, Tag.TileByteCounts)
-        cost.add_parts("strips or tiles", len(offsets))
+        cost.add_pieces("strips or tiles", len(offsets))
         unread = 8 * len(self.data)
         for start, length in zip_longest(offsets, lengths[: len(offsets)]):
             block = memoryview(self.data)[start:][: length or None]
             if (unread := unread - len(block)) < 0:
                 raise ValueError("its strips overlap")
             survey_stream(block, cost)
-
-    def open(self) -> ImageFile:
-        image = super().open()
-        image.seek(self._page)
-        return image
 
 
 def _is_raw(page: Directory) -> bool:
@@ -116,7 +145,7 @@ def _is_reduced(page: Directory) -> bool:
 
 
 def _either(page: Directory, strip_tag: int, tile_tag: int) -> tuple[int, ...]:
-    strips, tiles = page.numbers(strip_tag, MAX_PARTS), page.numbers(tile_tag, MAX_PARTS)
+    strips, tiles = page.numbers(strip_tag, MAX_PIECES), page.numbers(tile_tag, MAX_PIECES)
     if strips and tiles and strips != tiles:
         raise ValueError("it has both strips and tiles")
     return strips or tiles

@@ -2,16 +2,31 @@
 
 import re
 import struct
+from math import prod
+from typing import NamedTuple
 
 from PIL.WebPImagePlugin import WebPImageFile
 
 from steadygaze.imaging.cost import Cost
-from steadygaze.imaging.formats.base import Format
+from steadygaze.imaging.formats.base import Format, on_screen
 from steadygaze.imaging.parsers.vp8l import count_groups
 from steadygaze.imaging.profiles import TABLE_END, charge_for_profile
 
 FRAME_HEADER = 16
 LOSSLESS_ALPHA = 1
+
+
+class Coded(NamedTuple):
+    kind: bytes
+    body: memoryview
+    alpha: memoryview | None
+
+    def charge_for_tables(self, cost: Cost) -> None:
+        size = _size(self.kind, self.body)
+        if self.kind == b"VP8L":
+            _charge_for_tables(self.body[5:], size, cost)
+        elif self.alpha and self.alpha[0] & 3 == LOSSLESS_ALPHA:
+            _charge_for_tables(self.alpha[1:], size, cost)
 
 
 class WebP(Format):
@@ -25,9 +40,11 @@ class WebP(Format):
         cost.add_picture(*self.size)
         cost.add("bytes", memory=2 * len(data))
         end = min(len(data), 8 + int.from_bytes(data[4:8], "little"))
-        frame = alpha = None
+        self._durations: list[float] = []
+        self._pictures: list[Coded] = []
+        alpha = None
         while place + 8 <= end:
-            cost.add_parts("chunks")
+            cost.add_pieces("chunks")
             kind, length = struct.unpack_from("<4sI", data, place)
             body = data[place + 8 : place + 8 + length]
             # A frame's own chunks follow its header.
@@ -38,14 +55,22 @@ class WebP(Format):
                 charge_for_profile(bytes(body[:TABLE_END]), len(body), cost)
             elif kind == b"XMP ":
                 cost.add("chunks", memory=len(body))
-            elif kind == b"ALPH" and not (frame or alpha):
-                alpha = body
-            elif kind in (b"VP8 ", b"VP8L") and not frame:
-                frame = _size(kind, body)
-                if kind == b"VP8L":
-                    _charge_for_tables(body[5:], frame, cost)
-                elif alpha and alpha[0] & 3 == LOSSLESS_ALPHA:
-                    _charge_for_tables(alpha[1:], frame, cost)
+            elif kind == b"ANMF":
+                self._durations.append(on_screen(int.from_bytes(body[12:15], "little")))
+            elif kind == b"ALPH":
+                alpha = alpha or body
+            elif kind in (b"VP8 ", b"VP8L"):
+                self._pictures.append(Coded(kind, body, alpha))
+                alpha = None
+        for first in self._pictures[:1]:
+            first.charge_for_tables(cost)
+
+    def timeline(self, cost: Cost) -> list[float]:
+        for picture in self._pictures[1:] if self._durations else ():
+            cost.add_frame(self.size, prod(_size(picture.kind, picture.body)))
+            picture.charge_for_tables(tables := cost.for_later())
+            cost.add_later(tables)
+        return self._durations or [1]
 
 
 def _size(kind: bytes, body: memoryview) -> tuple[int, int]:

@@ -23,12 +23,12 @@ def frames(data: memoryview, cost: Cost) -> Iterator[Frame]:
     """Every frame, since hidden ones are decoded too."""
     frame, place = Frame(), 0
     while place < len(data):
-        cost.add_parts("AV1 units")
+        cost.add_pieces("AV1 units")
         header = data[place]
         kind, place = header >> 3 & 15, place + 1 + (header >> 2 & 1)
         length, place = _leb128(data, place) if header & 2 else (len(data) - place, place)
         if kind == SEQUENCE_HEADER:
-            cost.add_parts("AV1 units", 4)
+            cost.add_pieces("AV1 units", 4)
             frame = _sequence_header(Bits(data[place : place + length]))
         elif kind in (FRAME_HEADER, FRAME):
             yield frame

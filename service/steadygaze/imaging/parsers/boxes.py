@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice, repeat
 
 from steadygaze.errors import TooLargeError
 from steadygaze.imaging.cost import Cost
@@ -27,6 +28,8 @@ class Item:
     auxiliaries: list["Item"] = field(default_factory=list, repr=False)
     describes: int = 0
     """How many items it is the metadata of."""
+    table: dict[bytes, memoryview] = field(default_factory=dict, repr=False)
+    """For a track, the boxes that say where its frames lie, and how long each is shown."""
 
     @property
     def length(self) -> int:
@@ -55,7 +58,7 @@ class Container:
     def _boxes(self, data: memoryview) -> Iterator[Box]:
         place = 0
         while place + 8 <= len(data):
-            self._cost.add_parts("boxes")
+            self._cost.add_pieces("boxes")
             (length, kind), header = struct.unpack_from(">I4s", data, place), 8
             if length == 1:
                 length, header = int.from_bytes(data[place + 8 : place + 16]), 16
@@ -97,7 +100,7 @@ class Container:
         return self._item(int.from_bytes(primary[4 : 8 if primary[0] else 6])) if primary else None
 
     def _item(self, number: int) -> Item:
-        self._cost.add_parts("items")
+        self._cost.add_pieces("items")
         if number not in self._by_id:
             if len(self.items) == MAX_ITEMS:
                 raise TooLargeError(f"the file has more than {MAX_ITEMS:,} items; save it again")
@@ -114,7 +117,7 @@ class Container:
             source = inline if version and bits.read(16) & 15 else self._data
             _, base = bits.read(16), bits.read(base_bits)
             for _ in range(bits.read(16)):
-                self._cost.add_parts("items")
+                self._cost.add_pieces("items")
                 bits.read(index_bits if version else 0)
                 start, length = base + bits.read(offset_bits), bits.read(length_bits)
                 item.extents.append(source[start:][: length or None])
@@ -124,7 +127,7 @@ class Container:
         index_bits = 15 if flags & 1 else 7
         for _ in range(bits.read(32)):
             item, count = self._item(bits.read(32 if version else 16)), bits.read(8)
-            self._cost.add_parts("items", count // 2)
+            self._cost.add_pieces("items", count // 2)
             indices = (bits.read(1 + index_bits) % 2**index_bits for _ in range(count))
             item.properties += [properties[index - 1] for index in indices if index]
 
@@ -172,9 +175,28 @@ class Container:
         size = struct.pack(">III", 0, *struct.unpack_from(">H2xH", track[b"tkhd"], 88 if track[b"tkhd"][0] else 76))
         for kind, entry in self._boxes(table[b"stsd"][8:]):
             if kind == b"av01":
-                self.tracks.append(Item(kind, [first], [(b"ispe", memoryview(size)), *self._boxes(entry[78:])]))
+                properties = [(b"ispe", memoryview(size)), *self._boxes(entry[78:])]
+                self.tracks.append(Item(kind, [first], properties, table=table))
+
+    def samples(self, track: Item) -> Iterator[tuple[memoryview, int]]:
+        """Each frame of a track, and its duration."""
+        table = track.table
+        offsets, code = (table[b"co64"], ">Q") if b"co64" in table else (table[b"stco"], ">I")
+        (same,), times = struct.unpack_from(">I", table[b"stsz"], 4), table.get(b"stts", EMPTY)
+        lengths = repeat(same) if same else (length for (length,) in struct.iter_unpack(">I", table[b"stsz"][12:]))
+        durations = chain.from_iterable(map(repeat, self._column(times, 2, 1), self._column(times, 2, 0)))
+        runs = dict(zip(self._column(table[b"stsc"], 3, 0), self._column(table[b"stsc"], 3, 1), strict=True))
+        count = duration = 0
+        for chunk, (place,) in enumerate(
+            islice(struct.iter_unpack(code, offsets[8:]), int.from_bytes(offsets[4:8])), 1
+        ):
+            self._cost.add_pieces("frames")
+            for length in islice(lengths, count := runs.get(chunk, count)):
+                self._cost.add_pieces("frames")
+                yield self._data[place : place + length], (duration := next(durations, duration))
+                place += length
 
     def _column(self, table: memoryview, columns: int, column: int) -> list[int]:
         rows = max(0, len(table) - 8) // (4 * columns)
-        self._cost.add_parts("frames", rows // 8)
+        self._cost.add_pieces("frames", rows // 8)
         return [row[column] for row in struct.iter_unpack(f">{columns}I", table[8 : 8 + 4 * columns * rows])]

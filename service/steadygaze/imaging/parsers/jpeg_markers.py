@@ -91,7 +91,7 @@ def _segments(data: memoryview, cost: Cost) -> Iterator[tuple[int, memoryview, i
         if not found:
             searched += SEARCH_STEP
             continue
-        cost.add_parts("segments", 3)
+        cost.add_pieces("segments", 3)
         start = found.end()
         marker, skipped = data[start - 1], start - 2 - place
         if marker in UNSUPPORTED:

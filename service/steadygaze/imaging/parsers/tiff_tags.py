@@ -19,13 +19,13 @@ class Directory:
         """Read the directory at `place`, or else the file's first, and charge for its tags."""
         self._data, self._order = data, "<" if data[:2] == b"II" else ">"
         counter, word, room = ("Q", "Q", 8) if 43 in data[2:4] else ("H", "I", 4)
-        place = self._unpack(word, room)[0] if place is None else place
+        self.place = place = self._unpack(word, room)[0] if place is None else place
         (entries,) = self._unpack(counter, place)
         place += struct.calcsize(f"<{counter}")
         self._tags: dict[int, tuple[int, int, int]] = {}
-        cost.add_parts("pages")
+        cost.add_pieces("pages")
         for _ in range(entries):
-            cost.add_parts("tags", 2)
+            cost.add_pieces("tags", 2)
             tag, kind, count, offset = self._unpack(f"HH{word}{word}", place)
             place += 4 + 2 * room
             length = count * WIDTHS.get(kind, 0)
