@@ -1,4 +1,5 @@
 import shutil
+import socket
 
 import pytest
 from hypothesis import settings
@@ -86,3 +87,23 @@ def browser(chromium):
     chromium.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
     chromium.get_log("browser")
     return chromium
+
+
+@pytest.fixture(scope="session")
+def firefox():
+    options = webdriver.FirefoxOptions()
+    options.binary_location = program("firefox-esr")
+    options.add_argument("--headless")
+    # Everything but loopback goes to a proxy on a port that this fixture holds and never listens on.
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        options.proxy = webdriver.Proxy({"proxyType": "manual", "httpProxy": address, "sslProxy": address})
+        with webdriver.Firefox(options, webdriver.FirefoxService(program("geckodriver"))) as driver:
+            driver.set_window_size(1200, 900)
+            yield driver
+
+
+@pytest.fixture(params=["browser", "firefox"], ids=["chromium", "firefox"])
+def either_browser(request):
+    return request.getfixturevalue(request.param)

@@ -75,6 +75,13 @@ class ParameterError(SteadygazeError):
     status = 422
 
 
+class NotKeptError(SteadygazeError):
+    status = 404
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"the store has no upload {number}; it was deleted, or has expired")
+
+
 class ProbingError(SteadygazeError):
     """It has no `Retry-After`, because the same image would be refused again."""
 

@@ -113,3 +113,20 @@ tests:
         exp_samples:
           - {labels: '{alertname="SteadygazeProbing"}', value: 1}
           - {labels: '{alertname="SteadygazeMemoryUnshared"}', value: 1}
+
+  - name: one model's traffic drifts, and the review store's disk is full
+    interval: 1m
+    input_series:
+      - {series: 'steadygaze_images_total{model="m"}', values: 0+100x20}
+      - {series: 'steadygaze_unsure_total{model="m"}', values: 0+20x20}
+      - {series: 'steadygaze_unsure_rate{model="m"}', values: 0.05x20}
+      - {series: 'steadygaze_images_total{model="steady"}', values: 0+100x20}
+      - {series: 'steadygaze_unsure_total{model="steady"}', values: 0+7x20}
+      - {series: 'steadygaze_unsure_rate{model="steady"}', values: 0.05x20}
+      - {series: 'steadygaze_flagged_uploads_total{outcome="failed"}', values: 0x15 1x5}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="SteadygazeDrift"}', value: 1}
+          - {labels: '{alertname="SteadygazeUploadsNotKept"}', value: 1}

@@ -18,7 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from steadygaze.cli.main import main
 
-KEY = "open-sesame"
+KEY, OPERATORS_KEY = "open-sesame", "operators-own"
+OPERATOR = {"X-API-Key": OPERATORS_KEY}
 COMMAND = [sys.executable, "-m", "steadygaze"]
 
 
@@ -104,9 +105,9 @@ def status_of(connection):
 
 
 @contextmanager
-def serving(*arguments, command=COMMAND, cwd=None, **environment):
+def serving(*arguments, command=COMMAND, cwd=None, port=0, **environment):
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        words = [*command, "serve", *map(str, arguments), "--port", "0"]
+        words = [*command, "serve", *map(str, arguments), "--port", str(port)]
         process = psutil.Popen(words, stdout=log, stderr=log, cwd=cwd, env=os.environ | environment)
         try:
             server = Server(process, Path(log.name))
@@ -116,3 +117,7 @@ def serving(*arguments, command=COMMAND, cwd=None, **environment):
             if process.poll() is None:
                 process.terminate()
             process.communicate(timeout=90)
+
+
+def reviewing(folder, *arguments, **environment):
+    return serving(*arguments, "--keep-flagged", folder, STEADYGAZE_OPERATOR_KEY=OPERATORS_KEY, **environment)

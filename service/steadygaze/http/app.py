@@ -1,6 +1,7 @@
 """Assemble the FastAPI application."""
 
 from importlib.metadata import version
+from itertools import chain
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -9,13 +10,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from steadygaze.http.admission import Admission
-from steadygaze.http.middleware import PROBES, RequestMiddleware
+from steadygaze.http.middleware import PROBES, REVIEW, RequestMiddleware
 from steadygaze.http.open_inference.response import HEADER_LENGTH
 from steadygaze.http.prefix import PathPrefix
 from steadygaze.http.problems import on_bad_parameters, on_http_error
 from steadygaze.http.routes.images import image_routes
 from steadygaze.http.routes.open_inference import open_inference_routes
 from steadygaze.http.routes.page import FILES, page_routes
+from steadygaze.http.routes.review import review_routes
 from steadygaze.http.routes.status import status_routes
 from steadygaze.http.uploads import Receiver
 from steadygaze.inference.observers import service_observers
@@ -24,9 +26,11 @@ from steadygaze.inference.recall import Recall
 from steadygaze.inference.registry import Registry
 from steadygaze.memory.keeper import Keeper, KeeperLine, RemoteKeeper
 from steadygaze.metrics import Metrics
-from steadygaze.settings import Settings
+from steadygaze.review.archivist import Archivist
+from steadygaze.review.store import Store
+from steadygaze.settings import MEBIBYTE, Settings
 
-OPEN_PATHS = {*PROBES, *FILES, "/docs", "/openapi.json"}
+OPEN_PATHS = {*PROBES, *FILES, "/openapi.json"}
 
 
 def create_app(registry: Registry, settings: Settings, metrics: Metrics, keeper: Keeper | RemoteKeeper) -> FastAPI:
@@ -40,18 +44,22 @@ def create_app(registry: Registry, settings: Settings, metrics: Metrics, keeper:
         redirect_slashes=False,
         exception_handlers={HTTPException: on_http_error, RequestValidationError: on_bad_parameters},
     )
-    line = KeeperLine(keeper)
-    pipeline = Pipeline(
-        settings, metrics, service_observers(metrics), None if settings.on_probing == "off" else Recall(line)
-    )
+    line, observers, app.state.archivist, routers = KeeperLine(keeper), service_observers(metrics), None, []
+    if settings.keep_flagged:
+        store = Store(settings.keep_flagged, settings.keep_mib * MEBIBYTE, settings.keep_days * 86_400)
+        store.create()
+        app.state.archivist = Archivist(store, metrics)
+        observers.append(app.state.archivist)
+        routers.append(review_routes(store))
+    pipeline = Pipeline(settings, metrics, observers, None if settings.on_probing == "off" else Recall(line))
     receiver = Receiver(settings, metrics, Admission(settings, metrics, pipeline.lanes.heavy_pace), line)
-    images, status = image_routes(registry, receiver, pipeline), status_routes(registry, settings, metrics)
+    routers[:0] = image_routes(registry, receiver, pipeline), status_routes(registry, settings, metrics)
     # OpenAPI leaves these out: one is a page, and the other has a specification of its own.
     undescribed = [*open_inference_routes(registry, receiver, pipeline, settings), *page_routes()]
-    app.include_router(images)
-    app.include_router(status)
+    for router in routers:
+        app.include_router(router)
     app.router.routes.extend(undescribed)
-    routes = [route for route in (*images.routes, *status.routes, *undescribed) if isinstance(route, Route)]
+    routes = [route for route in chain(*(one.routes for one in routers), undescribed) if isinstance(route, Route)]
     app.add_middleware(RequestMiddleware, settings, metrics, routes, OPEN_PATHS)
     if settings.cors_origins:
         # Outside the key check, because a browser's preflight request carries no key.
@@ -64,15 +72,16 @@ def create_app(registry: Registry, settings: Settings, metrics: Metrics, keeper:
         )
     if settings.path_prefix:
         app.add_middleware(PathPrefix, settings.path_prefix)
-    if settings.api_keys:
-        _document_keys(app)
+    if settings.api_keys or settings.keep_flagged:
+        _document_keys(app, callers=bool(settings.api_keys))
     return app
 
 
-def _document_keys(app: FastAPI) -> None:
+def _document_keys(app: FastAPI, *, callers: bool) -> None:
     """The middleware checks keys ahead of FastAPI, which therefore has to be told of them."""
     document = app.openapi()
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
         for operation in operations.values():
-            operation["security"] = [] if path in OPEN_PATHS else [{"key": []}]
+            locked = path.startswith(REVIEW) or (callers and path not in OPEN_PATHS)
+            operation["security"] = [{"key": []}] if locked else []

@@ -10,12 +10,20 @@ from hashlib import sha256
 from secrets import token_hex
 from time import perf_counter
 
+from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from steadygaze.errors import OverloadedError, RateLimitError, SteadygazeError, UnauthorisedError, UnavailableError
+from steadygaze.errors import (
+    ForbiddenError,
+    OverloadedError,
+    RateLimitError,
+    SteadygazeError,
+    UnauthorisedError,
+    UnavailableError,
+)
 from steadygaze.http.problems import problem_response
 from steadygaze.inference.assessment import Caller
 from steadygaze.logs import request_id
@@ -24,12 +32,27 @@ from steadygaze.settings import Settings
 
 PROBES = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
 QUIET_PATHS = {*PROBES, "/metrics"}
+REVIEW = "/v1/review"
 USABLE_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 CLIENT_GONE = 499
 REFUSALS_A_SECOND = 400
 LONGEST_DELAY = 2.5
 
 log = logging.getLogger(__name__)
+
+
+def _digest(key: SecretStr) -> bytes:
+    return sha256(key.get_secret_value().encode()).digest()
+
+
+def _name_of_key(headers: Headers, names: dict[bytes, str], kind: str) -> str:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    key = headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else "")
+    # Digests hide a key's length, and comparing with every key hides which one matched.
+    digest = sha256(key.encode("latin-1")).digest()
+    if not (matches := [name for known, name in names.items() if hmac.compare_digest(digest, known)]):
+        raise UnauthorisedError(f"the {kind} is missing or wrong; send it as 'Authorization: Bearer KEY'")
+    return matches[0]
 
 
 class RequestMiddleware:
@@ -42,8 +65,9 @@ class RequestMiddleware:
         self._fixed = keyless | {route.path for route in routes if not route.param_convertors}
         self._next_refusal = 0.0
         self._patterns = [route for route in routes if route.param_convertors]
-        self._keys = [sha256(key.secret.get_secret_value().encode()).digest() for key in settings.api_keys or ()]
-        self._names = [str(key.name) for key in settings.api_keys or ()]
+        self._keys = {_digest(key.secret): str(key.name) for key in settings.api_keys or ()}
+        self._operators = {_digest(settings.operator_key): "(operator)"} if settings.operator_key else {}
+        self._reviews = bool(settings.keep_flagged and settings.operator_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -67,7 +91,7 @@ class RequestMiddleware:
             await problem_response(scope["path"], error.status, str(error), error.headers)(scope, receive, reply)
 
         try:
-            key = self._check_key(headers) if self._keys and scope["path"] not in self._keyless else None
+            key = self._key_for(scope["path"], headers)
             scope["state"] = {"caller": Caller(key, identifier)}
             await self._app(scope, receive, reply)
         except asyncio.CancelledError:
@@ -101,16 +125,13 @@ class RequestMiddleware:
         self._next_refusal = now + delay + 1 / REFUSALS_A_SECOND
         await asyncio.sleep(delay)
 
-    def _check_key(self, headers: Headers) -> str:
-        """Return the name of the key that the request carries."""
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        key = headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else "")
-        # Digests hide a key's length, and comparing with every key hides which one matched.
-        digest = sha256(key.encode("latin-1")).digest()
-        matches = [hmac.compare_digest(digest, known) for known in self._keys]
-        if not any(matches):
-            raise UnauthorisedError("the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
-        return self._names[matches.index(True)]
+    def _key_for(self, path: str, headers: Headers) -> str | None:
+        """The name of the key that the request carries, if it needs one."""
+        if path.startswith(REVIEW):
+            if not self._reviews:
+                raise ForbiddenError("reviewing needs a service with --keep-flagged and STEADYGAZE_OPERATOR_KEY")
+            return _name_of_key(headers, self._operators, "operator's key")
+        return _name_of_key(headers, self._keys, "API key") if self._keys and path not in self._keyless else None
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         # An unknown path is the caller's own text. It could hold a key, or create unlimited metric series.

@@ -28,7 +28,7 @@ async def on_bad_parameters(_: Request, error: RequestValidationError) -> Respon
         + ("no such parameter, see /docs" if fault["type"] == "extra_forbidden" else fault["msg"])
         for fault in error.errors()[:5]
     )
-    raise ParameterError(f"bad query parameter {'; '.join(faults)}")
+    raise ParameterError(f"bad {error.errors()[0]['loc'][0]} parameter {'; '.join(faults)}")
 
 
 async def on_http_error(request: Request, error: HTTPException) -> Response:

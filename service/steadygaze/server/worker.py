@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Any, cast
 
 import uvicorn
@@ -20,6 +21,8 @@ from steadygaze.metrics import Metrics
 from steadygaze.server.connections import KEEP_ALIVE_SECONDS, BoundedProtocol, Connections
 from steadygaze.settings import Settings
 
+ARCHIVING_SECONDS = 5
+
 log = logging.getLogger(__name__)
 
 
@@ -31,8 +34,9 @@ class Worker(uvicorn.Server):
     ) -> None:
         self._registry, self._on_ready = Registry(settings, metrics), on_ready
         self._connections, self._exit_status = Connections(settings), 0
+        self._app = create_app(self._registry, settings, metrics, keeper)
         config = uvicorn.Config(
-            create_app(self._registry, settings, metrics, keeper),
+            self._app,
             # uvloop accepts one connection for each turn of the loop, so under load a probe waits behind hundreds.
             loop="asyncio",
             http=cast(Any, partial(BoundedProtocol, self._connections)),
@@ -70,6 +74,9 @@ class Worker(uvicorn.Server):
         if self.server_state.tasks:
             # These were cancelled at the time limit, and now send their 503.
             await asyncio.wait(self.server_state.tasks, timeout=0.5)
+        archivist, deadline = self._app.state.archivist, monotonic() + ARCHIVING_SECONDS
+        while archivist and archivist.busy and monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
         # An ordinary exit would wait for every thread that is still decoding, or stuck in a GPU's driver.
         logging.shutdown()
         os._exit(self._exit_status)

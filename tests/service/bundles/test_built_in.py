@@ -11,7 +11,7 @@ from importlib.resources import files
 import numpy as np
 import pytest
 
-from pictures import CAT, DATA, cat, saved
+from pictures import CAT, ROOT, cat, saved
 from serving import in_process, one_line, serving, steadygaze
 from steadygaze import Classifier
 from steadygaze.bundles.bundle import Bundle
@@ -19,7 +19,7 @@ from steadygaze.bundles.deltas import Kit
 
 CATS = ("tabby", "tiger cat", "Egyptian cat")
 # From `steadygaze attack imagenet examples/cat.jpg --norm linf --budget 4/255 --steps 30 --seed 1`.
-ATTACKED = (DATA / "cat-attacked-imagenet.png").read_bytes()
+ATTACKED = (ROOT / "service/steadygaze/http/page/cat-attacked-imagenet.png").read_bytes()
 WITHOUT_PYTORCH = "import sys; sys.modules.update(torch=None, onnx=None, safetensors=None, huggingface_hub=None)"
 COMMAND = [sys.executable, "-c", f"{WITHOUT_PYTORCH}; from steadygaze.cli.main import main; main()"]
 

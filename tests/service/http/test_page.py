@@ -1,63 +1,76 @@
 import json
+import os
+import signal
 import subprocess
 from base64 import b64decode, b64encode
 from io import BytesIO
 
+import httpx
 import numpy as np
 import pytest
 from PIL import Image
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 
-from pictures import ATTACKED, CAT, DATA, ROOT, cat, distance, saved
+from browsing import find, on_screen, picture_of, texts
+from pictures import ATTACKED, CAT, DATA, cat, distance, saved
 from serving import KEY, eventually, program, serving
 
-HOSTILE = "<img src=x onerror=alert(1)>'$(id);,\" é.jpg"
+HOSTILE = "<img src=x onerror=alert(1)>'$(id);,\"  é\u00a0.jpg"
 HAND_OVER = """
 const [kind, name, content] = arguments, transfer = new DataTransfer();
 transfer.items.add(new File([Uint8Array.from(atob(content), (letter) => letter.charCodeAt())], name));
-const options = { bubbles: true, cancelable: true, clipboardData: transfer, dataTransfer: transfer };
-document.body.dispatchEvent(kind === "drop" ? new DragEvent(kind, options) : new ClipboardEvent(kind, options));
+const event = new Event(kind, { bubbles: true, cancelable: true });
+document.body.dispatchEvent(Object.assign(event, { clipboardData: transfer, dataTransfer: transfer }));
 """
-
-
-def find(parent, selector):
-    return parent.find_element("css selector", selector)
-
-
-def texts(parent, selector):
-    return [element.text for element in parent.find_elements("css selector", selector)]
 
 
 def visit(browser, server):
     browser.get(server.url)
-    eventually(lambda: find(browser, "#about").text or find(browser, "#settings-error").text)
+    eventually(lambda: find(browser, "#status").text)
 
 
-def cards(browser, count=1):
-    eventually(lambda: len(texts(browser, "article:not([data-state=busy])")) == count)
-    return browser.find_elements("css selector", "article")
+def outcome(browser):
+    """That of the open card, once every card has one."""
+    script = """
+    const open = document.querySelector("article");
+    return open && !document.querySelector(".tile[data-outcome=busy]") && open.dataset.outcome;
+    """
+    return eventually(lambda: browser.execute_script(script))
 
 
 def hand_over(browser, kind, name, content):
     browser.execute_script(HAND_OVER, kind, name, b64encode(content).decode())
 
 
-def picture_of(element):
-    return Image.open(BytesIO(element.screenshot_as_png)).convert("RGB")
+def pick(browser, folder, files):
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    find(browser, "#files").send_keys("\n".join(str(folder / name) for name in files))
 
 
-def test_the_attacked_example_shows_the_apis_answer_and_the_flag_in_words(browser, server):
-    visit(browser, server)
-    find(browser, "[data-example='cat-attacked.png']").click()
-    (card,), answer = cards(browser), server.classify(ATTACKED).json()
-    assert texts(card, ".top .class") == [one["label"] for one in answer["top"]]
-    assert texts(card, ".views .class") == [answer["views"][view]["label"] for view in ("raw", "purified")]
-    bar = find(card, ".fill").size["width"] / find(card, ".track").size["width"]
+def clipboard(browser):
+    field = browser.execute_script("return document.body.appendChild(document.createElement('textarea'))")
+    field.click()
+    ActionChains(browser).key_down(Keys.CONTROL).send_keys("v").key_up(Keys.CONTROL).perform()
+    return eventually(lambda: field.get_property("value"), 10)
+
+
+def test_a_flag_is_in_plain_words_with_the_measures_behind_a_disclosure(either_browser, server):
+    visit(browser := either_browser, server)
+    find(browser, "#attacked").click()
+    assert outcome(browser) == "flagged"
+    answer, words = server.classify(ATTACKED).json(), find(browser, "article").text
+    assert texts(browser, ".top .class") == [one["label"] for one in answer["top"]]
+    bar = find(browser, ".fill").size["width"] / find(browser, ".track").size["width"]
     assert bar == pytest.approx(answer["confidence"], abs=0.02)
-    words = find(card, ".flag").text
-    assert all(part in words for part in ("Flagged by ", "Hardly any clean images", "does not prove an attack"))
-    assert not browser.get_log("browser")
+    assert all(part in words for part in ("tampered with", "probably right", "Have a person", "cifar10, at 1% false"))
+    assert not any(word in words for word in ("ttention", "entinel", "p = ", "As sent"))
+    find(browser, "summary").click()
+    assert texts(browser, "figcaption")[0].startswith(f"As sent: {answer['views']['raw']['label']}")
+    assert "Hardly any clean pictures" in find(browser, ".measures").text
+    find(browser, ".picture .stack").click()
+    assert find(browser, "#large .map").size["height"] > 1.5 * find(browser, ".picture .map").size["height"]
     loaded = browser.execute_script("return performance.getEntriesByType('resource').map((entry) => entry.name)")
     assert all(url.startswith(server.url) for url in loaded)
 
@@ -71,76 +84,116 @@ def test_it_works_by_keyboard_and_the_slider_uncovers_the_picture(browser, serve
         pytest.fail(f"the keyboard does not reach {selector}")
 
     visit(browser, server)
-    tab_to("[data-example]").send_keys(Keys.ENTER)
-    (card,) = cards(browser)
-    assert "Not flagged" in find(card, ".flag").text
-    covered = picture_of(find(card, ".stack"))
+    tab_to("#clean").send_keys(Keys.ENTER)
+    assert outcome(browser) == "passed"
+    covered = picture_of(find(browser, ".picture .stack"))
     tab_to(".opacity").send_keys(Keys.HOME)
-    bare = picture_of(find(card, ".stack"))
+    bare = picture_of(find(browser, ".picture .stack"))
     assert distance(bare, cat(bare.size)) < 10 < 20 < distance(covered, cat(bare.size))
+    assert not browser.get_log("browser")
 
 
-def test_picked_files_keep_their_order_and_a_bad_one_fails_in_its_own_card(browser, server, tmp_path):
-    (tmp_path / "notes.txt").write_text("not a picture")
-    visit(browser, server)
-    files = [ROOT / "examples" / "cat.jpg", tmp_path / "notes.txt", DATA / "rotated.heic"]
-    find(browser, "#files").send_keys("\n".join(map(str, files)))
-    first, bad, heic = cards(browser, 3)
-    assert texts(browser, ".name") == [file.name for file in files]
-    assert "not an image" in find(bad, "[role=alert]").text
-    assert find(first, ".label").text == "cat"
-    assert find(heic, ".photo").get_property("naturalWidth")
-    find(bad, ".remove").click()
-    assert len(cards(browser, 2)) == 2
+def test_twenty_pictures_get_an_overview_with_the_flagged_first(either_browser, server, tmp_path):
+    visit(browser := either_browser, server)
+    files = {f"{number}.jpg": CAT for number in range(16)} | {"blank.png": saved(Image.new("RGB", (9, 9)))}
+    pick(browser, tmp_path, files | {"notes.png": b"text", "a.png": ATTACKED, "b.png": ATTACKED})
+    assert outcome(browser) == "flagged"
+    assert texts(browser, "#counts button") == ["All 20", "Flagged 2", "Unsure 1", "Not flagged 16", "Failed 1"]
+    assert texts(browser, ".tile .name") == ["a.png", "b.png", "blank.png", *list(files)[:16], "notes.png"]
+    assert on_screen(browser, "#overview")
+    assert on_screen(browser, ".headline")
+    colours = [
+        find(browser, f".tile[data-outcome={one}]").value_of_css_property("background-color")
+        for one in ("flagged", "failed")
+    ]
+    assert colours[0] != colours[1]
+    find(browser, "#counts [data-outcome=failed]").click()
+    assert (texts(browser, ".tile .name"), "not an image" in find(browser, "[role=alert]").text) == (
+        ["notes.png"],
+        True,
+    )
+    find(browser, "#counts [data-outcome=passed]").click()
+    ActionChains(browser).double_click(find(browser, ".remove")).perform()
+    assert texts(browser, "#counts button")[0] == "All 19"
 
 
-@pytest.mark.parametrize("kind", ["drop", "paste"])
-def test_a_file_name_stays_text_on_the_page_and_in_the_curl_line(browser, server, tmp_path, kind):
-    visit(browser, server)
-    hand_over(browser, kind, HOSTILE, CAT)
-    (card,) = cards(browser)
-    assert find(card, ".name").text == HOSTILE
-    (tmp_path / HOSTILE).write_bytes(CAT)
-    line = find(card, "code").text.replace("curl", f"{program('curl')} --noproxy '*'", 1)
-    result = subprocess.run(["sh", "-c", line], cwd=tmp_path, capture_output=True, check=True)
-    assert json.loads(result.stdout) == server.classify(CAT).json()
+@pytest.mark.parametrize(("kind", "name"), [("drop", HOSTILE), ("paste", "-")], ids=["odd", "dash"])
+def test_what_copy_puts_on_the_clipboard_runs(either_browser, guarded, tmp_path, kind, name):
+    visit(browser := either_browser, guarded)
+    find(browser, "#key").send_keys(KEY)
+    hand_over(browser, kind, name, CAT)
+    assert (outcome(browser), texts(browser, "h2")) == ("passed", [name])
+    find(browser, ".copy").click()
+    assert all(part in find(browser, ".hint").text for part in ("Copied.", "STEADYGAZE_API_KEY set"))
+    (tmp_path / name).write_bytes(CAT)
+    line, environment = clipboard(browser), {"PATH": os.defpath, "STEADYGAZE_API_KEY": KEY}
+    assert program("curl")
+    assert KEY not in line
+    result = subprocess.run(["sh", "-c", line], cwd=tmp_path, env=environment, input=b"", capture_output=True)
+    assert json.loads(result.stdout)["label"] == "cat"
 
 
-def test_class_names_stay_text_and_the_picker_changes_the_model(browser, toy):
+def test_class_names_stay_text_and_new_settings_leave_finished_cards_alone(browser, toy):
     manifest = toy / "manifest.json"
     manifest.write_bytes(manifest.read_bytes().replace(b'"upright"', b'"<b onclick=alert(1)>upright</b>"'))
     with serving("cifar10", toy) as server:
         visit(browser, server)
-        find(browser, "[data-example='cat-attacked.png']").click()
-        cards(browser)
+        find(browser, "#attacked").click()
+        outcome(browser)
         Select(find(browser, "#model")).select_by_value("toy")
-        (card,) = cards(browser)
-        assert "<b onclick=alert(1)>upright</b>" in texts(card, ".top .class")
-        assert not texts(browser, "b")
-        assert "made for the cifar10 model" in find(card, ".note").text
-        assert "model=toy" in find(card, "code").text
-    find(browser, "[data-example]").click()
-    assert "did not answer" in eventually(lambda: find(browser, "#drop-error").text)
+        Select(find(browser, "#rate")).select_by_value("0.1")
+        assert (outcome(browser), texts(browser, ".asked")) == ("flagged", ["cifar10, at 1% false alarms"])
+        find(browser, ".again").click()
+        outcome(browser)
+        assert texts(browser, ".asked") == ["toy, at 10% false alarms"]
+        assert "<b onclick=alert(1)>upright</b>" in texts(browser, ".top .class")
+        assert (texts(browser, "b"), len(texts(browser, ".tile"))) == ([], 2)
+        assert "made for the cifar10 model" in find(browser, ".note").text
+        assert "model=toy&false_alarm_rate=0.1" in find(browser, "code").text
 
 
-def test_the_key_is_asked_for_and_a_withheld_label_is_explained(browser, guarded):
-    visit(browser, guarded)
-    hand_over(browser, "drop", "attacked.png", ATTACKED)
-    assert "needs an API key" in find(cards(browser)[0], ".error").text
-    find(browser, "#key").send_keys(KEY, Keys.ENTER)
-    assert eventually(lambda: texts(browser, ".label")) == ["The label is withheld"]
-    assert "Flagged" in find(browser, ".flag").text
-    assert KEY not in find(browser, "code").text
-    assert "Bearer $STEADYGAZE_API_KEY" in find(browser, "code").text
+def test_a_hung_service_and_an_outage_are_named_and_the_message_ends_with_it(browser):
+    with serving(DATA / "format-1") as server:
+        visit(browser, server)
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            hand_over(browser, "drop", "cat.jpg", CAT)
+            eventually(lambda: "slow to answer" in find(browser, ".content").text)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        outcome(browser)
+    find(browser, "#clean").click()
+    eventually(lambda: "did not answer" in find(browser, "#status").text)
+    with serving(DATA / "format-1", port=httpx.URL(server.url).port):
+        eventually(lambda: "Every picture gets" in find(browser, "#status").text)
 
 
-def test_a_service_that_gives_labels_only_shows_just_that(browser, terse):
+def test_a_file_that_has_gone_is_not_blamed_on_the_service(either_browser, guarded, tmp_path):
+    visit(browser := either_browser, guarded)
+    pick(browser, tmp_path, {"cat.jpg": CAT})
+    assert (outcome(browser), "needs a key" in find(browser, ".content").text) == ("failed", True)
+    (tmp_path / "cat.jpg").unlink()
+    find(browser, ".again").click()
+    eventually(lambda: "a folder, or a file that was moved" in find(browser, ".content").text)
+
+
+def test_the_first_click_after_the_key_counts_and_a_withheld_label_is_explained(either_browser, guarded):
+    visit(browser := either_browser, guarded)
+    before = find(browser, "#attacked").rect
+    find(browser, "#key").send_keys(KEY)
+    ActionChains(browser).click_and_hold(find(browser, "#attacked")).pause(0.6).release().perform()
+    assert (outcome(browser), find(browser, "#attacked").rect) == ("flagged", before)
+    assert "withholds the label" in find(browser, ".advice").text
+
+
+def test_a_label_alone_does_not_look_as_if_it_had_passed(browser, terse):
     visit(browser, terse)
-    hand_over(browser, "drop", "cat.jpg", CAT)
-    assert find(cards(browser)[0], ".body").text == "cat"
+    hand_over(browser, "drop", "attacked.png", ATTACKED)
+    assert (outcome(browser), texts(browser, ".label")) == ("unchecked", ["cat"])
+    assert "does not say whether" in find(browser, ".advice").text
 
 
-def test_it_fits_a_phone_and_follows_dark_mode(browser, server):
+def test_on_a_phone_the_answer_is_on_screen_and_dark_mode_is_followed(browser, server):
     phone = {"width": 320, "height": 640, "deviceScaleFactor": 1, "mobile": True}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
     browser.execute_cdp_cmd(
@@ -148,9 +201,15 @@ def test_it_fits_a_phone_and_follows_dark_mode(browser, server):
     )
     visit(browser, server)
     hand_over(browser, "drop", "a" * 200 + ".png", saved(cat((40, 900))))
-    (card,) = cards(browser)
+    outcome(browser)
     assert browser.execute_script("return document.documentElement.scrollWidth") == 320
-    assert np.median(picture_of(find(card, ".verdict"))) < 60
+    assert (on_screen(browser, ".advice"), len(texts(browser, ".parts li"))) == (True, 11)
+    assert np.median(picture_of(find(browser, ".verdict"))) < 60
+
+
+def test_the_api_page_needs_no_network(either_browser, server):
+    either_browser.get(f"{server.url}/docs")
+    eventually(lambda: "/v1/classify" in "".join(texts(either_browser, ".opblock-summary-path")).replace("\u200b", ""))
 
 
 def test_the_policy_stops_inline_script_and_other_hosts(browser, server):

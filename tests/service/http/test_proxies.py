@@ -33,7 +33,8 @@ def test_every_path_works_with_the_prefix_and_without(proxied, prefix):
 def test_the_page_and_the_description_stay_under_the_prefix(proxied):
     assert proxied.http.get("/models/gaze").headers["location"] == "/models/gaze/"
     docs = proxied.http.get("/models/gaze/docs")
-    description = docs.url.join(re.search(r"url: '(.*)'", docs.text)[1])
+    script = proxied.http.get(docs.url.join(re.findall(r'src="(.*)"', docs.text)[-1]))
+    description = docs.url.join(re.search(r'url: "(.*?)"', script.text)[1])
     assert description.path == "/models/gaze/openapi.json"
     assert proxied.http.get(description).json()["servers"] == [{"url": "/models/gaze"}]
 

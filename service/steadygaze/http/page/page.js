@@ -1,174 +1,79 @@
-// Takes pictures from the user, sends them to the service, and keeps a card for each.
+// The main page's settings, and the ways in which it takes pictures.
 
-import { copyOf, drawAnswer } from "./answer.js";
+import { afterTyping, byId } from "./dom.js";
+import { add, cards } from "./overview.js";
+import { Unreachable, ask } from "./service.js";
+import { percent } from "./words.js";
 
-const AT_ONCE = 3;
-const RETRIES = 5;
-const byId = (id) => document.getElementById(id);
-const cards = new Set();
-const waiting = [];
+const RATES = [0.001, 0.005, 0.01, 0.02, 0.05, 0.1];
+const ATTACKS = { cifar10: "cat-attacked.png", imagenet: "cat-attacked-imagenet.png" };
 let models = [];
-let running = 0;
+let retry;
 
-function say(element, text) {
-  element.textContent = text;
-  element.hidden = !text;
+const chosen = () => models.find((one) => one.model === byId("model").value);
+
+function settings() {
+  const [model, rate] = [chosen(), Number(byId("rate").value)];
+  return { ...(model && { model: model.model }), ...(model && rate !== model.false_alarm_rate && { false_alarm_rate: rate }) };
 }
 
-function sentence(text) {
-  return `${text[0].toUpperCase()}${text.slice(1)}.`;
-}
-
-async function ask(route, options = {}, retries = RETRIES) {
-  const key = byId("key").value.trim();
-  // A header holds bytes, so a key with other letters than Latin ones goes as its UTF-8.
-  const headers = key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
-  const response = await fetch(route, { ...options, headers }).catch(() => {
-    throw new Error("The service did not answer. Check that it is running, and that the file is within its limits.");
-  });
-  if (response.status === 503 && retries) {
-    await new Promise((resume) => setTimeout(resume, 1000 * (Number(response.headers.get("Retry-After")) || 1)));
-    return ask(route, options, retries - 1);
-  }
-  const reply = await response.json().catch(() => null);
-  if (response.ok && reply) return reply;
-  if (response.status === 401) {
-    throw new Error(key ? "The API key is wrong." : "This service needs an API key. Enter it at the top of the page.");
-  }
-  throw new Error(reply?.detail ? sentence(reply.detail) : `The service answered ${response.status}.`);
-}
-
-function query(options) {
-  const model = byId("model").value;
-  return new URLSearchParams(model ? { model, ...options } : options);
-}
-
-function quoted(word) {
-  return `'${word.replaceAll("'", "'\\''")}'`;
-}
-
-function curlLine(file) {
-  const key = byId("key").value.trim() ? ' -H "Authorization: Bearer $STEADYGAZE_API_KEY"' : "";
-  return `curl${key} --data-binary ${quoted(`@${file.name}`)} ${quoted(`${new URL(`v1/classify?${query({})}`, location)}`)}`;
-}
-
-function pump() {
-  while (running < AT_ONCE && waiting.length) {
-    running += 1;
-    waiting.shift()().finally(() => {
-      running -= 1;
-      pump();
-    });
-  }
-}
-
-class Card {
-  constructor(file, madeFor) {
-    Object.assign(this, { file, madeFor, element: copyOf("card").firstElementChild });
-    this.part(".name").textContent = file.name;
-    this.part(".remove").ariaLabel = `Remove ${file.name}`;
-    this.part(".remove").onclick = () => {
-      cards.delete(this);
-      (this.element.nextElementSibling?.querySelector(".remove") ?? byId("pick")).focus();
-      this.element.remove();
-    };
-    this.part(".copy").onclick = () => {
-      // The clipboard's own interface is missing on a page that is served without TLS.
-      getSelection().selectAllChildren(this.part("code"));
-      document.execCommand("copy");
-    };
-    cards.add(this);
-  }
-
-  part(selector) {
-    return this.element.querySelector(selector);
-  }
-
-  classify() {
-    const turn = (this.turn = Symbol());
-    const current = () => this.turn === turn && cards.has(this);
-    const foreign = this.madeFor && byId("model").value && byId("model").value !== this.madeFor;
-    say(this.part(".note"), foreign ? `This attack was made for the ${this.madeFor} model, not for this one.` : "");
-    this.part("code").textContent = curlLine(this.file);
-    this.show("busy", "Classifying…");
-    waiting.push(async () => {
-      if (!current()) return;
-      try {
-        const answer = await ask(`v1/classify?${query({ heatmap: "layers" })}`, { method: "POST", body: this.file });
-        if (!current()) return;
-        this.show("done", drawAnswer(answer, this.element));
-        say(byId("progress"), `${this.file.name}: ${answer.label ?? "withheld"}${answer.flag?.flagged ? ", flagged" : ""}`);
-      } catch (error) {
-        if (current()) this.fail(error.message);
-      }
-    });
-    pump();
-  }
-
-  fail(message) {
-    const failure = copyOf("failure");
-    failure.querySelector("span").textContent = message;
-    failure.querySelector(".retry").onclick = () => {
-      this.part(".remove").focus();
-      this.classify();
-    };
-    this.show("failed", failure);
-  }
-
-  show(state, content) {
-    this.element.dataset.state = state;
-    this.part(".body").replaceChildren(content);
-  }
-}
-
-function add(files, madeFor) {
-  say(byId("drop-error"), files.length ? "" : "That was not a file. Save the picture first, or copy the picture itself.");
-  const added = [...files].map((file) => new Card(file, madeFor));
-  byId("results").prepend(...added.map((card) => card.element));
-  for (const card of added) card.classify();
-  (added[0]?.element ?? byId("drop-error")).scrollIntoView({ block: "nearest" });
-}
-
-function describeModel() {
-  const model = models.find((one) => one.model === byId("model").value);
+function say(problem) {
+  const model = chosen();
   const classes = model?.labels.length <= 12 ? model.labels.join(", ") : `${model?.labels.length.toLocaleString("en")} classes`;
-  say(byId("about"), model ? `${model.description} Every picture gets one of these: ${classes}.` : "");
+  byId("status").textContent = problem ?? (model ? `${model.description} Every picture gets one of these: ${classes}.` : "");
+  byId("status").classList.toggle("problem", Boolean(problem));
 }
 
+function offerRates() {
+  const { false_alarm_rate: usual, calibration_images: counts } = chosen();
+  const lowest = 1 / (Math.min(...Object.values(counts)) + 1);
+  const rates = [...new Set([usual, ...RATES.filter((rate) => rate >= lowest)])].sort((one, other) => one - other);
+  byId("rate").replaceChildren(...rates.map((rate) => new Option(percent(rate), rate, false, rate === usual)));
+  say();
+}
+
+// It goes on trying while the service is down, so that the message ends with the outage.
 async function loadModels() {
+  clearTimeout(retry);
   try {
-    const chosen = byId("model").value;
+    const before = byId("model").value;
     ({ models } = await ask("v1/models"));
-    byId("model").replaceChildren(...models.map(({ model }) => new Option(model, model, false, model === chosen)));
-    say(byId("settings-error"), "");
-    describeModel();
-    for (const card of cards) if (card.element.dataset.state === "failed") card.classify();
+    byId("model").replaceChildren(...models.map(({ model }) => new Option(model, model, false, model === before)));
+    if (byId("model").value !== before) offerRates();
+    say();
+    for (const card of cards) if (card.outcome === "failed") card.classify(settings());
   } catch (error) {
-    say(byId("settings-error"), error.message);
+    say(error.message);
+    if (error instanceof Unreachable) retry = setTimeout(loadModels, 2000);
   }
+}
+
+function take(files, madeFor) {
+  if (!files.length) return say("That was not a file. Save the picture first, or copy the picture itself.");
+  if (models.length) say();
+  return add(files, settings, madeFor);
+}
+
+async function takeExample(name, madeFor) {
+  const picture = await fetch(`page/${name}`).then((response) => response.ok && response.blob(), () => null);
+  return picture ? take([new File([picture], name)], madeFor) : loadModels();
 }
 
 byId("settings").onsubmit = (event) => event.preventDefault();
-byId("key").onchange = loadModels;
-byId("model").onchange = () => {
-  describeModel();
-  for (const card of cards) card.classify();
-};
+afterTyping(byId("key"), loadModels);
+byId("model").onchange = offerRates;
 byId("pick").onclick = () => byId("files").click();
 byId("files").onchange = ({ target }) => {
-  if (target.files.length) add(target.files);
+  if (target.files.length) take(target.files);
   target.value = "";
 };
-for (const button of document.querySelectorAll("[data-example]")) {
-  button.onclick = async () => {
-    const { example, madeFor } = button.dataset;
-    const picture = await fetch(`page/${example}`).then((response) => response.blob(), () => null);
-    if (picture) add([new File([picture], example)], madeFor);
-    else say(byId("drop-error"), "The service did not answer. Check that it is running.");
-  };
-}
+byId("clean").onclick = () => takeExample("cat.jpg");
+byId("attacked").onclick = () => {
+  const model = chosen()?.model === "imagenet" ? "imagenet" : "cifar10";
+  takeExample(ATTACKS[model], model);
+};
 addEventListener("paste", (event) => {
-  if (event.clipboardData.files.length || event.target !== byId("key")) add(event.clipboardData.files);
+  if (event.clipboardData.files.length || event.target !== byId("key")) take(event.clipboardData.files);
 });
 addEventListener("dragover", (event) => {
   event.preventDefault();
@@ -178,6 +83,6 @@ addEventListener("dragleave", () => byId("drop").classList.remove("over"));
 addEventListener("drop", (event) => {
   event.preventDefault();
   byId("drop").classList.remove("over");
-  add(event.dataTransfer.files);
+  take(event.dataTransfer.files);
 });
 loadModels();

@@ -1,0 +1,1 @@
+"""Flagged uploads, kept for an operator to review."""
