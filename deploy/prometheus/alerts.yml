@@ -14,6 +14,25 @@ groups:
         annotations:
           summary: "{{ $labels.model }} flags more images than its calibration allows: an attack, or new traffic to calibrate on."
 
+      - alert: SteadygazeDrift
+        expr: >-
+          sum by (model) (increase(steadygaze_unsure_total[1h]))
+          > 2 * sum by (model) (increase(steadygaze_images_total[1h])) * max by (model) (steadygaze_unsure_rate)
+          + 4 * sqrt(sum by (model) (increase(steadygaze_images_total[1h])) * max by (model) (steadygaze_unsure_rate))
+          + 2
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model }} is unsure of far more images than at its calibration. Look at what callers now send."
+
+      - alert: SteadygazeUploadsNotKept
+        expr: sum(increase(steadygaze_flagged_uploads_total{outcome!="kept"}[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Flagged uploads are not being kept. The disk is full, or more are flagged than the store can take.
+
       # A search takes hundreds of requests. A caller who sends one photo in a few sizes stays well below this.
       - alert: SteadygazeProbing
         expr: sum by (model, key) (increase(steadygaze_probing_total[15m])) > 100
