@@ -109,10 +109,12 @@ def lookups(folder: Path) -> None:
             if number % len(sketches) == 0:
                 mask = random.integers(256, size=len(sketch.bits), dtype=np.uint8) * (number > 0)
             bits = (np.frombuffer(sketch.bits, np.uint8) ^ mask).tobytes()
-            memories.tell(Sighting("", DEFAULT_RADIUS, now, sketch._replace(bits=bits), 0, False))
+            memories.tell(Sighting("", DEFAULT_RADIUS, now, sketch._replace(bits=bits), 0, False, sketch.digest))
         held, start = size, time.process_time()
         for image in batch:
-            memories.tell(Sighting("", DEFAULT_RADIUS, now, sketcher.sketch(image), 0, False))
+            memories.tell(
+                Sighting("", DEFAULT_RADIUS, now, (sketch := sketcher.sketch(image)), 0, False, sketch.digest)
+            )
         print_row(f"{size:,}", f"{1e6 * (time.process_time() - start) / len(batch):.0f}")
 
 

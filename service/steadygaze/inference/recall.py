@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 
 import numpy as np
 
@@ -42,16 +43,17 @@ class Recall:
     ) -> list[Recalled]:
         """For each part of one upload, with the reading that decides its label."""
         owner, radius = f"{key or ''}/{model.info.model_version}/{model.info.model}", model.memory_radius
-        sketches, recalled = self._sketcher.sketch_all([picture.pixels for picture, *_ in parts]), []
+        sketches, recalled = [self._sketcher.sketch(picture.pixels) for picture, *_ in parts], []
+        upload = sha256(b"".join(sketch.digest for sketch in sketches)).digest()[:8]
         # Without the lock, every image of a batch could be the first to be frozen, and would show its own scores.
         async with self._freezing.setdefault(key or "", asyncio.Lock()):
-            for number, ((picture, reading, flag), sketch) in enumerate(zip(parts, sketches, strict=True)):
+            for (picture, reading, flag), sketch in zip(parts, sketches, strict=True):
                 label = int(reading.probabilities.argmax())
-                sighting = Sighting(owner, radius, time.time(), sketch, label, flag.flagged, number)
+                sighting = Sighting(owner, radius, time.time(), sketch, label, flag.flagged, upload)
                 found: Recollection = await self._line.ask(sighting)
                 scores = _packed(reading) if found.frozen and not found.scores else b""
                 if scores or found.wants_variants:
                     variants = self._sketcher.variants(picture.pixels) if found.wants_variants else b""
-                    await self._line.ask(Addition(owner, radius, sketch.bits, label, scores, variants))
+                    await self._line.ask(Addition(owner, found.origin, label, scores, variants))
                 recalled.append(Recalled(found, _unpacked(found.scores or scores, reading) if found.frozen else None))
         return recalled

@@ -15,16 +15,15 @@ class Sighting(NamedTuple):
     sketch: Sketch
     label: int
     flagged: bool
-    part: int = 0
-    """Its number among its upload's parts."""
+    upload: bytes
+    """A digest that all the parts of its upload share."""
 
 
 class Addition(NamedTuple):
     """What a `Recollection` asked for. It is large, and so is sent only then."""
 
     owner: str
-    radius: float
-    bits: bytes
+    origin: bytes
     label: int
     scores: bytes
     variants: bytes

@@ -14,7 +14,8 @@ SAME_TINT = 5
 many levels, the radius is `FAINT_REACH` times as large."""
 ENTRY = np.dtype(
     [
-        *(("time", "f8"), ("digest", "V8"), ("part", "u1"), ("label", "i4"), ("near_copies", "u4")),
+        *(("time", "f8"), ("digest", "V8"), ("upload", "V8"), ("origin", "V8")),
+        *(("label", "i4"), ("near_copies", "u4")),
         *(("flagged", "?"), ("conflict", "?"), ("frozen", "?")),
     ]
 )
@@ -40,7 +41,7 @@ class Recent:
     def add(self, sighting: Sighting, found: Recollection) -> None:
         place, sketch = self._count % len(self.entries), sighting.sketch
         self.index.put(place, sketch.bits)
-        seen = sighting.time, sketch.digest, sighting.part, sighting.label, found.near_copies
+        seen = sighting.time, sketch.digest, sighting.upload, found.origin, sighting.label, found.near_copies
         self.entries[place] = *seen, sighting.flagged, found.conflict, found.frozen
         self._faint[place], self._tints[place] = bool(sketch.tint), list(sketch.tint) or 0
         self._count += 1

@@ -1,6 +1,9 @@
 """The memory's rules: a near copy with another label is a conflict, and many near copies freeze the scores."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from steadygaze.memory.events import Addition, Recollection, Sighting
 from steadygaze.memory.index import Places
@@ -24,21 +27,29 @@ class Memory:
         found = Recollection(origin=sketch.digest)
         if len(places) or searches:
             copies = self._recent.entries[places]
-            own = copies["digest"] == np.void(sketch.digest)
-            if len(same := copies[own & (copies["part"] == sighting.part)]):
-                # A retry counts once, and gets the answer that it got before.
-                earlier = same[0][["near_copies", "conflict", "frozen"]].item()
-                found = Recollection(*earlier)._replace(origin=searches[0].origin if searches else sketch.digest)
-                return self._with_scores(found, searches, sighting.label)
+            # A search keeps only some of its sketches, so its earlier copies lead to it too.
+            searches += [one for one in self._searches.of(copies["origin"].tolist(), since) if one not in searches]
+            if len(same := copies[copies["digest"] == np.void(sketch.digest)]):
+                return self._with_scores(self._repeated(sighting, same[0], copies), searches, sighting.label)
             # An animation's frames are no search on each other.
-            found = self._judge(sighting, places[~own], searches)
+            found = self._judge(sighting, places[copies["upload"] != np.void(sighting.upload)], searches)
         self._recent.add(sighting, found)
         return found
+
+    @staticmethod
+    def _repeated(sighting: Sighting, earlier: Any, copies: NDArray[Any]) -> Recollection:
+        """A retry counts once, and gets the answer that it got before. Out of its upload, a part has no such excuse."""
+        near_copies, conflict, frozen, origin, upload = earlier[
+            ["near_copies", "conflict", "frozen", "origin", "upload"]
+        ].item()
+        if upload != sighting.upload:
+            conflict |= bool((copies["label"][copies["upload"] == np.void(upload)] != sighting.label).any())
+        return Recollection(near_copies, conflict, frozen, origin=origin)
 
     def _judge(self, sighting: Sighting, places: Places, searches: list[Search]) -> Recollection:
         places = places[np.argsort(self._recent.entries["time"][places])]
         copies = self._recent.entries[places]
-        origin = searches[0].origin if searches else copies["digest"][:1].tobytes() or sighting.sketch.digest
+        origin = searches[0].origin if searches else copies["origin"][:1].tobytes() or sighting.sketch.digest
         count = max(len(copies), *(search.copies for search in searches), 0)
         conflict = bool((copies["label"] != sighting.label).any())
         conflict |= any(search.conflict or search.label != sighting.label for search in searches)
@@ -47,8 +58,9 @@ class Memory:
         search = searches[0] if searches else self._start(sighting, places, origin)
         # Otherwise the flag itself would be something to climb.
         stays = count >= MANY and not sighting.flagged and any(one.flagged for one in (search, *searches))
-        self._searches.add(search, sighting.sketch.bits, sighting.label, flagged=sighting.flagged)
-        search.time, search.conflict = sighting.time, search.conflict or conflict
+        if search.last_upload != sighting.upload:
+            self._searches.add(search, sighting.sketch.bits, sighting.label, flagged=sighting.flagged)
+        search.time, search.last_upload, search.conflict = sighting.time, sighting.upload, search.conflict or conflict
         # A search on a shifted or mirrored copy ends with one upload of the real thing, which the variants catch.
         if wants_variants := search.copies >= 2 * search.variants_at:
             search.variants_at = search.copies
@@ -72,10 +84,12 @@ class Memory:
 
     @staticmethod
     def _with_scores(found: Recollection, searches: list[Search], label: int) -> Recollection:
-        return found._replace(scores=searches[0].scores.get(label, b"")) if found.frozen and searches else found
+        if not (found.frozen and searches):
+            return found
+        return found._replace(scores=searches[0].scores.get(label, b""), origin=searches[0].origin)
 
     def add(self, addition: Addition) -> None:
-        for search in self._searches.near(addition.bits, addition.radius)[:1]:
+        for search in self._searches.of([addition.origin]):
             if addition.scores:
                 search.keep_scores(addition.label, addition.scores)
             if addition.variants:

@@ -1,5 +1,6 @@
 """What one owner's memory knows of searches. It is kept apart from the recent images, so junk cannot push it out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +15,7 @@ BLOCK = FIRST + LATEST + VARIANTS
 MOST_SCORES = 4
 
 
-@dataclass
+@dataclass(eq=False)
 class Search:
     """A chain of near copies, of which there are several or some disagree."""
 
@@ -22,6 +23,7 @@ class Search:
     label: int
     time: float
     origin: bytes
+    last_upload: bytes = b""
     copies: int = 0
     conflict: bool = False
     flagged: bool = False
@@ -47,6 +49,10 @@ class Searches:
             return []
         found = (self._by_slot.get(slot) for slot in np.unique(self._index.near(bits, radius) // BLOCK).tolist())
         return sorted((one for one in found if one and one.time > since), key=lambda one: -one.copies)
+
+    def of(self, origins: Iterable[bytes], since: float = 0) -> list[Search]:
+        wanted = set(origins)
+        return [one for one in self._by_slot.values() if one.origin in wanted and one.time > since] if wanted else []
 
     def start(self, label: int, time: float, origin: bytes) -> Search:
         if len(self._by_slot) == MOST_SEARCHES:

@@ -6,7 +6,6 @@ spectrum is flattened first. That makes unrelated pictures far less alike, and s
 """
 
 import hashlib
-from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ VARIANTS = 2 * (2 * MOST_SHIFT + 1) ** 2
 class Sketch(NamedTuple):
     bits: bytes
     digest: bytes
-    """Of the exact pixels of all the upload's parts."""
+    """Of the exact pixels."""
     tint: bytes
     """The mean colour of a faint image, and empty for any other."""
 
@@ -66,13 +65,6 @@ class Sketcher:
         faint = colours[:, 1].std() < FAINT_CONTRAST
         digest = hashlib.sha256(self._secret + pixels.tobytes()).digest()[:8]
         return Sketch(self._bits(colours.ravel()), digest, colours.mean(0).astype(np.uint8).tobytes() if faint else b"")
-
-    def sketch_all(self, parts: Sequence[Pixels]) -> list[Sketch]:
-        sketches = list(map(self.sketch, parts))
-        if len(sketches) == 1:
-            return sketches
-        digest = hashlib.sha256(b"".join(sketch.digest for sketch in sketches)).digest()[:8]
-        return [sketch._replace(digest=digest) for sketch in sketches]
 
     def variants(self, pixels: Pixels) -> bytes:
         """The bits of the image's shifted and mirrored copies, one after another."""

@@ -25,8 +25,9 @@ def junk(seed):
     return np.random.default_rng([seed, 1]).integers(256, size=(16, 16, 3), dtype=np.uint8)
 
 
-def tell(memories, image, label=0, *, flagged=False, owner="a", time=1000.0):
-    return memories.tell(Sighting(owner, DEFAULT_RADIUS, time, SKETCHER.sketch(image), label, flagged))
+def tell(memories, image, label=0, *, flagged=False, owner="a", time=1000.0, upload=None):
+    sketch = SKETCHER.sketch(image)
+    return memories.tell(Sighting(owner, DEFAULT_RADIUS, time, sketch, label, flagged, upload or sketch.digest))
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_many_copies_freeze_the_scores_and_a_flag_stays(memories):
         (n, n == MANY, False) for n in range(MANY + 1)
     ]
     for scores in (b"first", b"second"):
-        memories.tell(Addition("a", DEFAULT_RADIUS, SKETCHER.sketch(PHOTO).bits, 0, scores, b""))
+        memories.tell(Addition("a", found[-1].origin, 0, scores, b""))
     assert tell(memories, copy(PHOTO, 20), flagged=True).scores == b"first"
     assert tell(memories, copy(PHOTO, 21)).conflict
 
@@ -92,8 +93,27 @@ def test_neither_junk_nor_short_searches_push_out_a_search(memories):
 def test_a_search_on_a_disguised_copy_is_remembered_for_the_image_itself(memories, disguise, labels):
     found = [tell(memories, last := copy(disguise(PHOTO), seed), label) for seed, label in enumerate(labels)]
     assert [one.wants_variants for one in found] == [False] * (len(labels) - 1) + [True]
-    memories.tell(Addition("a", DEFAULT_RADIUS, SKETCHER.sketch(last).bits, 1, b"", SKETCHER.variants(last)))
+    memories.tell(Addition("a", found[-1].origin, 1, b"", SKETCHER.variants(last)))
     assert tell(memories, copy(PHOTO, 1), 1).conflict
+
+
+def test_one_uploads_parts_count_once_and_so_does_a_part_that_uploads_share(memories):
+    for seed in range(2):
+        tell(memories, copy(PHOTO, seed))
+    assert not any(tell(memories, copy(PHOTO, seed), upload=b"a frame.").frozen for seed in range(2, 14))
+    assert not any(tell(memories, junk(0), upload=bytes([number]) * 8).near_copies for number in range(20))
+
+
+def test_a_frame_that_had_another_label_is_a_conflict_when_it_comes_alone(memories):
+    frames = [(PHOTO, 0), (copy(PHOTO, 0), 1)]
+    assert not any(tell(memories, *frame, upload=b"a frame.").conflict for frame in frames * 2)
+    assert tell(memories, *frames[1]).conflict
+
+
+def test_faint_copies_that_are_only_just_near_share_their_frozen_scores(memories):
+    frozen = [one for seed in range(40) if (one := tell(memories, copy(PHOTO[::4, ::4] // 4 + 20, seed, 6))).frozen]
+    assert len(frozen) > 20
+    assert len({one.origin for one in frozen}) == 1
 
 
 def test_old_images_are_ignored_and_then_erased(memories):
