@@ -1,5 +1,6 @@
 """What decoding one file will take, added up from its structure before any decoder sees it."""
 
+import math
 from collections import defaultdict
 
 from steadygaze.errors import TooLargeError
@@ -15,11 +16,15 @@ MAX_PIECES = 100_000
 PIECE_BYTES, PIECE_NANOSECONDS = 200, 4_000
 
 
+class OverBudgetError(Exception):
+    """The file may be fine, but even its survey is too much for this thread."""
+
+
 class Cost:
     """A running total, by cause. Times are those of one slow core, and hold to within a small factor."""
 
-    def __init__(self, file_bytes: int, max_pixels: int) -> None:
-        self.max_pixels = max_pixels
+    def __init__(self, file_bytes: int, max_pixels: int, budget: float = math.inf) -> None:
+        self.max_pixels, self._budget = max_pixels, budget
         self._pixels = 0
         self._memory: dict[str, float] = defaultdict(float)
         self._time: dict[str, float] = defaultdict(float)
@@ -77,6 +82,11 @@ class Cost:
     def add_exif(self, length: int) -> None:
         # At worst it is all fractions, and Pillow makes several Python objects of each.
         self.add("EXIF data", memory=32 * length, nanoseconds=400 * length)
+
+    def check_budget(self) -> None:
+        """For a survey that is slow itself."""
+        if self.total() > self._budget:
+            raise OverBudgetError
 
     def total(self) -> int:
         """The cost in pixels of an ordinary image. Raises `TooLargeError` if that is past the limit."""

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 from steadygaze.defaults import MAX_PIXELS
 from steadygaze.errors import DamagedImageError, SteadygazeError, TooLargeError, UnavailableError
 from steadygaze.imaging.colour import flatten
-from steadygaze.imaging.cost import PIXEL_BYTES, Cost, check_size
+from steadygaze.imaging.cost import PIXEL_BYTES, Cost, OverBudgetError, check_size
 from steadygaze.imaging.formats import FORMAT_NAMES, FORMATS, SIGNATURE_BYTES, SUFFIXES, identify
 from steadygaze.imaging.framing import Pixels
 from steadygaze.imaging.parts import TILES_OF_A_FRAME, is_long, sample_frames
@@ -74,6 +74,7 @@ class Header:
         *,
         max_pixels: int = MAX_PIXELS,
         max_parts: int = 1,
+        budget: float = math.inf,
     ) -> None:
         length = file.seek(0, os.SEEK_END)
         if not length:
@@ -84,7 +85,7 @@ class Header:
         self._rules, self._max_parts = [rule, second] if second else [rule], max_parts
         # A fast, coarse reduction to four times the model's size does not change the final pixels noticeably.
         self._working_side = max(MIN_WORKING_SIDE, 4 * rule.size, 4 * (second or rule).size)
-        cost = Cost(length, max_pixels)
+        cost = Cost(length, max_pixels, budget)
         # A file that is too long is refused before it is read.
         cost.total()
         try:
@@ -93,7 +94,7 @@ class Header:
             most = max(1, max_parts // TILES_OF_A_FRAME) if is_long(self._file.size) else max_parts
             self._frames = sample_frames(self._durations, most, self._file.data)
             self._file.survey_frames(list(self._frames), cost)
-        except SteadygazeError:
+        except (SteadygazeError, OverBudgetError):
             raise
         except Exception as error:
             raise _explained(error, kind.name) from error

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import TypeVar
 
 from steadygaze.cpus import give_way
+from steadygaze.imaging.cost import OverBudgetError
 from steadygaze.imaging.decode import Header
 from steadygaze.imaging.picture import Parts
 from steadygaze.inference.assessment import Original, Upload
@@ -46,7 +47,11 @@ class Lanes:
             if upload.file.seek(0, os.SEEK_END) > most_bytes:
                 return None
             # Some decoders read a whole file to open it, so a header is not kept while its image waits.
-            header = Header(upload.file, rule, second, max_pixels=self._max_pixels, max_parts=self._max_parts)
+            limits = {"max_pixels": self._max_pixels, "max_parts": self._max_parts}
+            try:
+                header = Header(upload.file, rule, second, budget=most_pixels, **limits)
+            except OverBudgetError:
+                return None
             return header.decode() if header.cost <= most_pixels else None
 
         def heavy() -> Parts | None:

@@ -101,6 +101,13 @@ def test_a_tiffs_pages_keep_their_own_sizes():
     assert [picture.share for picture in found.pictures] == pytest.approx([1 / 3, 1 / 9, 1 / 9, 1 / 9, 1 / 3])
 
 
+def test_a_pointer_into_a_tiffs_pixels_ends_its_pages():
+    file = bytearray(saved(Image.new("L", (1000, 1000), 255), "TIFF"))
+    pointer = 10 + 12 * int.from_bytes(file[8:10], "little")
+    file[pointer : pointer + 4] = (1000).to_bytes(4, "little")
+    assert levels_of(parts(bytes(file))) == [255]
+
+
 def test_a_long_animations_frames_and_tiles_share_the_limit():
     found = parts(animation("GIF", range(0, 250, 5), [50] * 50, size=(300, 30)))
     assert (len(found.pictures), len({picture.frame for picture in found.pictures})) == (12, 4)

@@ -26,6 +26,9 @@ YCBCR, SENSOR_COLOURS = 6, (32803, 34892)
 UNCOMPRESSED, JPEG, LZMA = 1, 7, 34925
 SEPARATE_PLANES = 2
 MAX_SUB_PAGES = 8
+MASK = 4
+MOST_TAGS = 4096
+"""libtiff takes a page with more for a stray pointer."""
 ALL_ROWS = 2**32 - 1
 PAGE_NANOSECONDS = 100_000
 """To pass one page on the way to another."""
@@ -62,12 +65,12 @@ class Tiff(Format):
         number, page = self._pages[0]
         places = {page.place}
         # An editor can leave a pointer to nowhere, or back to an earlier page. Viewers stop there.
-        with suppress(struct.error):
+        with suppress(struct.error, ValueError):
             while page.next and page.next not in places:
                 places.add(page.next)
-                page, number = Directory(self.data, tags := cost.for_later(), page.next), number + 1
+                page, number = Directory(self.data, tags := cost.for_later(), page.next, MOST_TAGS), number + 1
                 cost.add_later(tags)
-                if not _is_reduced(page) and page.number(Tag.ImageWidth):
+                if not (_is_reduced(page) or page.number(Tag.NewSubfileType) & MASK) and page.number(Tag.ImageWidth):
                     self._pages.append((number, page))
         return [1] * len(self._pages)
 

@@ -3,6 +3,7 @@
 import re
 import struct
 from math import prod
+from time import thread_time_ns
 from typing import NamedTuple
 
 from PIL.WebPImagePlugin import WebPImageFile
@@ -68,8 +69,12 @@ class WebP(Format):
     def timeline(self, cost: Cost) -> list[float]:
         for picture in self._pictures[1:] if self._durations else ():
             cost.add_frame(self.size, prod(_size(picture.kind, picture.body)))
+            start = thread_time_ns()
             picture.charge_for_tables(tables := cost.for_later())
+            # Reading a frame's tables here can take longer than decoding the frame.
+            tables.add("Huffman tables", nanoseconds=thread_time_ns() - start)
             cost.add_later(tables)
+            cost.check_budget()
         return self._durations or [1]
 
 

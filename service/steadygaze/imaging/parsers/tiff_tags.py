@@ -1,5 +1,6 @@
 """The directories of tags in a TIFF or BigTIFF file."""
 
+import math
 import struct
 
 from steadygaze.imaging.cost import Cost
@@ -15,12 +16,14 @@ LONG_POINTER = 18
 class Directory:
     """The tags of one page. As in Pillow and libtiff, the first of two with one number counts."""
 
-    def __init__(self, data: bytes, cost: Cost, place: int | None = None) -> None:
+    def __init__(self, data: bytes, cost: Cost, place: int | None = None, most_tags: float = math.inf) -> None:
         """Read the directory at `place`, or else the file's first, and charge for its tags."""
         self._data, self._order = data, "<" if data[:2] == b"II" else ">"
         counter, word, room = ("Q", "Q", 8) if 43 in data[2:4] else ("H", "I", 4)
         self.place = place = self._unpack(word, room)[0] if place is None else place
         (entries,) = self._unpack(counter, place)
+        if entries > most_tags:
+            raise ValueError("a page has too many tags")
         place += struct.calcsize(f"<{counter}")
         self._tags: dict[int, tuple[int, int, int]] = {}
         cost.add_pieces("pages")
