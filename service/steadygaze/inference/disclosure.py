@@ -30,11 +30,11 @@ class Disclosure:
 
 
 def _as_shown(judge: Judge, finding: Finding, true: Judged) -> Judged:
-    """A frozen part has an earlier copy's scores, and its own reasons."""
+    """A frozen part has an earlier copy's scores. Its own reasons would be something to climb."""
     if not (reading := finding.recalled and finding.recalled.frozen):
         return true
     flag = judge.flag(reading, finding.picture.arrival, finding.own_flag.false_alarm_rate)
-    return judge.judged(finding.picture, reading, judge.with_reasons(flag, true.flag.reasons))
+    return judge.judged(finding.picture, reading, judge.with_reasons(flag, ["conflict"] if true.flag.flagged else []))
 
 
 class Policy:
@@ -66,12 +66,16 @@ class Policy:
             whole = Whole.of(parts, whole.seen, whole.class_index)
         elif callers_rate is not None and not hidden:
             whole = Whole.of([finding.judged(judge, callers_rate) for finding in findings], whole.seen)
+        flag = whole.flag
+        if assessment.withheld:
+            # Beside another reason, a conflict would show whether the withheld label is that of an earlier copy.
+            flag = judge.with_reasons(flag, [one for one in flag.reasons if one != "conflict"] or flag.reasons)
         index = None if assessment.withheld else whole.class_index
         return Disclosure(
             whole,
             None if index is None else model.info.labels[index],
             index,
-            None if self.label_only else whole.flag,
+            None if self.label_only else flag,
             Reading(*map(np.zeros_like, whole.reading)) if hidden else whole.reading,
             None if self.label_only else probing,
         )

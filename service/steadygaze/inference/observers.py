@@ -24,7 +24,7 @@ def count(metrics: Metrics, assessment: Assessment) -> None:
     metrics.predictions(name, "(withheld)" if assessment.withheld else assessment.label).inc()
     if assessment.whole.flag.flagged:
         metrics.flags(name, assessment.whole.flag.kind).inc()
-    if assessment.whole.unsure:
+    if assessment.whole.unsure and not (assessment.withheld or any(one.frozen for one in assessment.recollections)):
         metrics.unsure(name).inc()
     metrics.parts(name).inc(len(assessment.findings))
 

@@ -9,6 +9,7 @@ from PIL import Image, ImageFilter
 from steadygaze.imaging.decode import Pixels
 from steadygaze.inference.assessment import Assessment, Original
 from steadygaze.inference.overlay import data_url, fitted_size, overlay
+from steadygaze.inference.whole import Whole
 from steadygaze.review.schemas import Evidence, Pictures, Sighted
 from steadygaze.schemas import ClassifyOptions
 
@@ -36,13 +37,15 @@ def evidence_of(assessment: Assessment) -> Evidence:
     pictures["picture"] = data_url(picture.preview.resize(fitted_size(picture, SIDE)))
     pictures["residual"] = data_url(magnified_residual(picture.pixels))
     answer = model.writer.describe(assessment.whole, ClassifyOptions(heatmap="grid"), assessment.probing)
+    answer.views = model.writer.describe(Whole.of([assessment.whole.suspect]), ClassifyOptions(heatmap="none")).views
     return Evidence(answer=answer, pictures=Pictures.model_validate(pictures))
 
 
 def summary_of(assessment: Assessment, original: Original) -> Sighted:
     info, (_, caller, place, _), whole = assessment.model.info, assessment.upload, assessment.whole
-    origin = next((one.origin for one in assessment.recollections), original.sha256)
     picture = whole.suspect.picture
+    recalled = next(finding.recalled for finding in assessment.findings if finding.picture is picture)
+    origin = recalled.found.origin if recalled else original.sha256
     return Sighted(
         time=datetime.now(UTC),
         sha256=original.sha256,

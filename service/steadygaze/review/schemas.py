@@ -51,7 +51,7 @@ class Pictures(BaseModel):
 
 
 class Evidence(BaseModel):
-    answer: Classification = Field(description="With the upload's own scores, even if the caller got frozen ones.")
+    answer: Classification = Field(description="Never frozen. Its `views` are those of the pictures' part.")
     pictures: Pictures
 
 

@@ -108,9 +108,10 @@ class Store:
             "bytes": len(content) + len(document) + len(sighted.thumbnail) + ROW_BYTES,
             "suspicion": min(sighted.p_value, CONFLICT_P_VALUE if "conflict" in sighted.reasons else 1),
         }
-        if row["bytes"] > self._most_bytes:
-            return False
         with self._transaction("IMMEDIATE") as database:
+            (judged,) = database.execute("SELECT total(bytes) FROM uploads WHERE verdict != 'unreviewed'").fetchone()
+            if judged + row["bytes"] > self._most_bytes:
+                return False
             insert = f"INSERT OR IGNORE INTO uploads ({', '.join(row)}) VALUES (:{', :'.join(row)}) RETURNING id"
             if not (made := database.execute(insert, row).fetchall()):
                 return True

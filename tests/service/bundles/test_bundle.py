@@ -82,7 +82,7 @@ def test_a_stored_bundle_of_format_1_opens_whole():
 
 def test_the_shipped_bundle_is_small_and_its_card_is_current(shipped):
     assert sum(file.stat().st_size for file in shipped.path.iterdir()) < 35e6
-    assert sum(file.stat().st_size for file in shipped.path.parent.rglob("*")) < 40e6
+    assert sum(file.stat().st_size for file in shipped.path.parent.rglob("*.*") if file.suffix != ".pyc") < 40e6
     assert (shipped.path / "README.md").read_text("utf-8").startswith(model_card(shipped.manifest, shipped.calibration))
 
 

@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from io import BytesIO
 
 import numpy as np
 import onnx
@@ -8,12 +9,12 @@ import pytest
 import torch
 from onnx import numpy_helper
 
-from pictures import ROOT, crops, saved
+from pictures import ATTACKED, DATA, ROOT, crops, saved
 from serving import in_process, serving, steadygaze
 from steadygaze import Classifier
 from steadygaze.bundles.bundle import Bundle
 from steadygaze.errors import BundleError, DataError
-from steadygaze.imaging.decode import fingerprint
+from steadygaze.imaging.decode import decode, fingerprint
 from steadygaze.imaging.folders import find_labelled_images
 from steadygaze.runtime.runners import CpuRunner, Reading
 from steadygaze_training.attacks.base import LOUD, craft
@@ -49,10 +50,15 @@ def exported(workshop):
     result = steadygaze(
         *("export", "--sentinel", workshop / "sentinel.safetensors", "--members", *members, "--votes", 3, 1),
         *("--view", "smoothed", "--data", workshop / "data", "--out", workshop / "toy"),
+        *("--reviewed", DATA / "review-format-1"),
     )
     assert result.returncode == 0, result.stderr
     assert "broken.png" in result.stderr
     return Bundle.open(workshop / "toy")
+
+
+def reviewed_alarm(bundle):
+    return fingerprint(decode(BytesIO(ATTACKED), bundle.manifest.input).pixels)
 
 
 def toy_sentinel(workshop):
@@ -98,8 +104,13 @@ def test_only_the_backbones_lose_precision(exported):
 
 def test_calibration_images_serve_for_nothing_else(exported):
     fitted, calibrated = set(exported.calibration.fitted_on), set(exported.calibration.calibrated_on)
-    assert (len(fitted), len(calibrated)) == (150, 300)
-    assert fitted | calibrated == set(map(fingerprint, stripes(450, seed=0)[0]))
+    assert (len(fitted), len(calibrated)) == (150 + 1, 300)
+    assert (fitted | calibrated) - {reviewed_alarm(exported)} == set(map(fingerprint, stripes(450, seed=0)[0]))
+
+
+def test_a_reviewed_false_alarm_fits_the_flag_and_does_not_calibrate_it(exported):
+    alarm = reviewed_alarm(exported)
+    assert (alarm in exported.calibration.fitted_on, alarm in exported.calibration.calibrated_on) == (True, False)
 
 
 def test_an_exported_bundle_serves_at_its_false_alarm_rate(exported):

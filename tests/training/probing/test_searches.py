@@ -13,9 +13,9 @@ TOY = DATA / "format-1"
 READING_LABELS = ("HopSkipJump", "RayS")
 
 
-def goals(share, count):
+def goals(share, count, drawn=12):
     """Stripes, blended with that share of another class's."""
-    pixels, classes = stripes(12, seed=4)
+    pixels, classes = stripes(drawn, seed=4)
     others = np.roll(pixels, 1, 0)
     blends = ((1 - share) * pixels + share * others).round().astype(np.uint8)
     with Classifier(TOY) as classifier:
@@ -32,7 +32,7 @@ def service():
 
 @pytest.mark.parametrize("name", PLAIN)
 def test_each_plain_search_wins_without_the_memory_and_not_with_it(service, name):
-    chosen, requests = (goals(0, 6), 250) if name in READING_LABELS else (goals(0.45, 4), 100)
+    chosen, requests = (goals(0, 6), 250) if name in READING_LABELS else (goals(0.45, 4, 24), 100)
     assert service.search(name, chosen, levels=8, requests=requests, seed=0).any(axis=1).tolist() == [True, False]
 
 

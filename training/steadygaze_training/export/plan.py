@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steadygaze.bundles.calibration import calibratable
-from steadygaze.defaults import DEFAULT_FALSE_ALARM_RATE
+from steadygaze.defaults import DEFAULT_FALSE_ALARM_RATE, MAX_PARTS
 from steadygaze.errors import DataError
-from steadygaze.imaging.folders import ImageSet
+from steadygaze.imaging.decode import Header
+from steadygaze.imaging.folders import ImageSet, Row
 from steadygaze.manifest import InputRule, View
 from steadygaze_training.exportable import Exportable
 from steadygaze_training.graphs.shell import SHIPPED_RESIDUAL
@@ -59,6 +61,15 @@ class Split:
     harmless: ImageSet | None
 
 
+def _every_part(paths: Sequence[Path], rule: InputRule, second: InputRule | None) -> ImageSet:
+    """The flag may have come from any tile or frame."""
+    return ImageSet.of(
+        Row(path, part.pixels, part.arrival, part.second.pixels if part.second else None)
+        for path in paths
+        for part in Header(BytesIO(path.read_bytes()), rule, second, max_parts=MAX_PARTS).decode().pictures
+    )
+
+
 def split_data(plan: ExportPlan) -> Split:
     """No image both fits the flag's detector and calibrates it.
 
@@ -77,6 +88,6 @@ def split_data(plan: ExportPlan) -> Split:
         fit = images.take(random.permutation(own)[: min(len(own) // 3, MOST_FIT_IMAGES)])
     rest = images.distinct(without={*fit.fingerprints, *plan.trained_on})
     # Leaving a false alarm out of the calibration would bias it too, so such an image stays there alone.
-    harmless = ImageSet.read(plan.harmless, *rules).distinct(without=rest.fingerprints) if plan.harmless else None
+    harmless = _every_part(plan.harmless, *rules).distinct(without=rest.fingerprints) if plan.harmless else None
     truth = np.array([plan.images.get(path, -1) for path in fit.paths])
     return Split(fit, truth, *calibratable(rest, DEFAULT_FALSE_ALARM_RATE), of_the_classes, harmless)
