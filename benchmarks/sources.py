@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -84,8 +85,10 @@ def quality(saved: Saved, bundle: Bundle, photos: list[Path], everyday: list[Pat
 def rates(saved: Saved, bundle: Bundle, photos: Path, seconds: int) -> Iterator[str]:
     graph = bundle.path.with_suffix(".undefended.onnx")
     if not graph.exists():
-        export_undefended(saved.bare(), bundle.manifest.input.size, graph)
+        export_undefended(torch.nn.Sequential(saved.bare()).eval(), bundle.manifest.input.size, graph)
     ours, *peers = entries(str(bundle.path), graph, graph, graph, "cpu")
+    # A slow model would otherwise refuse some of the load, which Mosec lets wait.
+    ours = replace(ours, command=(*ours.command, "--max-wait", "60"))
     # A process for each core, with and without batching, is what serves networks of this size fastest.
     peers = [peer for peer in peers if peer.server == "mosec" and "undefended" in peer.name][:2]
     files, labels = distinct(image_files(photos, 500), 500 * seconds), []
