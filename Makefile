@@ -20,7 +20,7 @@ lint: .venv/dev.stamp
 
 # Pins what the container images install. It needs uv.
 lock:
-	uv pip compile --quiet --upgrade --universal --python-version 3.11 --extra cuda --no-header --no-annotate \
+	uv pip compile --quiet --upgrade --universal --python-version 3.14 --extra cuda --no-header --no-annotate \
 		pyproject.toml --output-file deploy/constraints.txt
 
 $(BIN)/pip:
@@ -30,6 +30,12 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/%.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+# torchattack, which the tests use as a reference, is pure Python but declares that it stops at 3.13.
+.venv/dev.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python torchattack
+	touch $@
+
+.venv/train.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable '.[train]'
 	touch $@

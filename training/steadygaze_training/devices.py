@@ -3,14 +3,12 @@
 import logging
 import os
 from functools import cache
-from typing import TypeVar
 
 import torch
 from torch import nn
 
 from steadygaze.runtime.devices import DEVICE_CHOICE
 
-Module = TypeVar("Module", bound=nn.Module)
 log = logging.getLogger(__name__)
 
 
@@ -21,7 +19,7 @@ def torch_device() -> torch.device:
     return torch.device("cpu")
 
 
-def accelerated(module: Module) -> Module:
+def accelerated[Module: nn.Module](module: Module) -> Module:
     """Move `module` to `torch_device()`, in the channels-last layout, in which convolutions run fastest."""
     return module.to(torch_device(), memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 

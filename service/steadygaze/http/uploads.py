@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from io import BytesIO
 from tempfile import SpooledTemporaryFile
-from typing import BinaryIO, TypeVar, cast
+from typing import BinaryIO, cast
 
 from starlette.datastructures import UploadFile
 from starlette.requests import ClientDisconnect, Request
@@ -23,7 +23,6 @@ from steadygaze.memory.keeper import KeeperLine
 from steadygaze.metrics import Metrics
 from steadygaze.settings import Settings
 
-Result = TypeVar("Result")
 Unpack = Callable[[BinaryIO], list[BinaryIO]]
 
 
@@ -102,7 +101,9 @@ async def while_connected(request: Request) -> AsyncIterator[None]:
         raise ClientDisconnect from error
 
 
-async def for_each(work: Callable[[Upload], Awaitable[Result]], uploads: list[Upload], width: int) -> list[Result]:
+async def for_each[Result](
+    work: Callable[[Upload], Awaitable[Result]], uploads: list[Upload], width: int
+) -> list[Result]:
     """Process a few files at a time, so that other requests do not have to wait for a whole batch."""
     window = asyncio.Semaphore(max(BATCH_WINDOW, width))
 

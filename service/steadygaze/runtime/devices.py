@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TypeVar
 
 from steadygaze.defaults import DeviceChoice
 from steadygaze.errors import DeviceError
@@ -12,7 +11,7 @@ from steadygaze.manifest import Device
 DEVICE_CHOICE: ContextVar[DeviceChoice] = ContextVar("device", default="auto")
 """The running command's `--device`. Calibration, export and training all follow it."""
 
-Opened = TypeVar("Opened")
+
 log = logging.getLogger(__name__)
 
 
@@ -20,7 +19,7 @@ def _log_fallback(error: DeviceError) -> None:
     log.info("device auto chose cpu", extra={"fields": {"reason": str(error)}})
 
 
-def open_on(
+def open_on[Opened](
     choice: DeviceChoice,
     open_on_device: Callable[[Device], Opened],
     on_fallback: Callable[[DeviceError], None] = _log_fallback,

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from typing import BinaryIO, Generic, Self, TypedDict, TypeVar, Unpack
+from typing import BinaryIO, Self, TypedDict, TypeVar, Unpack
 
 from pydantic import ValidationError
 
@@ -26,7 +26,7 @@ class Options(TypedDict, total=False):
     false_alarm_rate: float | None
 
 
-class BaseClassifier(ABC, Generic[Reply]):
+class BaseClassifier[Reply](ABC):
     """Any number of threads may share one."""
 
     def __init__(self, window: int) -> None:
@@ -102,7 +102,7 @@ def _checked(options: Options) -> ClassifyOptions:
         raise ParameterError(f"bad option {first_fault(error)}") from None
 
 
-def _outcome(future: Future[Reply]) -> Reply | Failure:
+def _outcome[Reply](future: Future[Reply]) -> Reply | Failure:
     try:
         return future.result()
     except SteadygazeError as error:

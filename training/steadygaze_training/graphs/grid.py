@@ -45,7 +45,7 @@ class Layer(NamedTuple):
     normalises: bool
 
 
-def feature_maps(shapes: Mapping[Key, Sequence[int]], batch: int) -> list[Key]:
+def feature_maps[Key](shapes: Mapping[Key, Sequence[int]], batch: int) -> list[Key]:
     """Of tensors in the order in which they are computed, those that have a feature map's shape, the last first."""
     # A convolution's map that has been flattened to (N, C, cells) would pass for tokens.
     squares = (shape for shape in shapes.values() if len(shape) == 4 and shape[2] == shape[3])
