@@ -170,6 +170,8 @@ class Manifest(Record, frozen=True):
     stretch: bool
     view: View
     networks: list[StoredNetwork]
+    clear_lead: PositiveFloat | None = _optional()
+    """If set, the first member answers alone where its top class leads by this many logits."""
     graphs: dict[Device, dict[str, Graph]] = Field(min_length=2)
     """Each device's graphs by name. Every image goes through the one called `main`."""
     maps: bool = True

@@ -28,6 +28,7 @@ def run(arguments: Namespace) -> None:
         images=find_labelled_images(arguments.data, labels, folder_aliases(labels)),
         trained_on={fingerprint(pixels) for _, pixels, *_ in read_images(trained_on, sentinel.description.input)},
         factorise=not arguments.no_factorise,
+        cascade=not arguments.no_cascade,
         notes=arguments.notes or "",
     )
     export(with_flag_options(plan, arguments), arguments.out, overwrite=arguments.overwrite)

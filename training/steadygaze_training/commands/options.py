@@ -157,6 +157,7 @@ def export(parser: ArgumentParser) -> None:
         action="store_true",
         help="do not factorise the members' convolutions; the CPU graph is then slower",
     )
+    add("--no-cascade", action="store_true", help="ask every member about every image; the CPU graph is then slower")
     add_flag_options(parser)
     add_notes(parser)
     add_device(parser)

@@ -22,9 +22,8 @@ def load_members(bundle: Bundle) -> Ensemble | None:
     members = bundle.manifest.members
     with suppress(NoGradientsError):
         if members:
-            return Ensemble(
-                [Checkpoint.stored_in(bundle, one).network for one in members], [one.vote for one in members]
-            )
+            networks = [Checkpoint.stored_in(bundle, one).network for one in members]
+            return Ensemble(networks, [one.vote for one in members], bundle.manifest.clear_lead)
     return None
 
 
@@ -43,6 +42,8 @@ def load_defence(bundle: Bundle, graph: Device = "cpu") -> Defence:
     else:
         defence = ThreeViewDefence(*parts, stretches=manifest.stretch)
     defence.second = manifest.second_input
+    if defence.ensemble:
+        defence.ensemble.clear_lead = manifest.clear_lead
     for network in (sentinel, *members):
         if isinstance(network, ForeignNetwork) and not manifest.maps:
             network.layer = None

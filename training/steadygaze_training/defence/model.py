@@ -80,7 +80,7 @@ class Defence(nn.Module, ABC):
         logits: Tensor = self.sentinel(self.prepared(images))
         return logits
 
-    def answer_logits(self, images: Tensor, *, network: BaseNetwork | None = None, view: View | None = None) -> Tensor:
+    def answer_logits(self, images: Tensor, *, network: nn.Module | None = None, view: View | None = None) -> Tensor:
         """The logits that decide an unflagged label. Pass `network` or `view` to use one in place of the served one."""
         seen = self.prepared(reframed(images, self.second))
         logits: Tensor = (network or self.ensemble or self.sentinel)(VIEWS[view or self.view](seen))

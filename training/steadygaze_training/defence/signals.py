@@ -5,13 +5,9 @@ from torch import Tensor
 
 from steadygaze.manifest import VIEW_NAMES
 from steadygaze_training.defence.signal_names import FUSED_SIGNALS, PIXEL_SIGNALS, THREE_VIEW_SIGNALS
+from steadygaze_training.networks.ensemble import margin
 
 BOUND = 30.0
-
-
-def _margin(logits: Tensor) -> Tensor:
-    best = logits.topk(2).values
-    return best[:, 0] - best[:, 1]
 
 
 def _doubt(logits: Tensor, classes: Tensor) -> Tensor:
@@ -34,8 +30,8 @@ def three_view_signals(
         "attenuation": attenuation,
         "sentinel_peak": raw.amax(1),
         # A minimum-norm attack stops just past the decision boundary, so the log spreads out the small margins.
-        "sentinel_margin": (_margin(raw) + 0.1).log(),
-        "answer_margin": _margin(answer),
+        "sentinel_margin": (margin(raw) + 0.1).log(),
+        "answer_margin": margin(answer),
         "answer_doubts_sentinel": _doubt(answer, sentinel_label),
         "grain": (grain.abs().mean((1, 2, 3)) + 1e-3).log(),
         "colour_grain": ((grain - grain.mean(1, keepdim=True)).abs().mean((1, 2, 3)) + 1e-3).log(),
@@ -64,11 +60,11 @@ def fused_signals(
         "rise": moved.gather(1, purified.argmax(1, keepdim=True))[:, 0],
         "raw_doubts_answer": _doubt(raw, answer.argmax(1)) - _doubt(raw, raw.argmax(1)),
         "raw_peak": raw.amax(1) - raw.mean(1),
-        "answer_margin": _margin(answer),
+        "answer_margin": margin(answer),
         "shift": shift,
         "attenuation": attenuation,
     }
     for view, logits in {"raw": raw, "purified": purified}.items():
-        signals[f"{view}_margin"] = (_margin(logits) + 0.3).log()
+        signals[f"{view}_margin"] = (margin(logits) + 0.3).log()
         signals[f"{view}_confidence"] = logits.softmax(1).amax(1)
     return torch.stack([signals[name] for name in FUSED_SIGNALS], dim=1).clamp(-4 * BOUND, 4 * BOUND)

@@ -28,6 +28,7 @@ from steadygaze_training.evaluation.resizing import SPARSE_FACTOR, HiddenImage, 
 from steadygaze_training.evaluation.surrogates import Surrogate
 from steadygaze_training.evaluation.target import Target
 from steadygaze_training.evaluation.trials import Trial
+from steadygaze_training.networks.ensemble import Ensemble
 from steadygaze_training.size_profiles import profile_for
 
 HUGE = Budget("linf", 64 / 255)
@@ -170,6 +171,12 @@ class Plan:
             attacks.append(DeepFool(budget, steps))
             attacks += [CarliniWagner(budget, 3 * steps), MinimalDDN(budget, 5 * steps)] if effort.full else []
         yield from map(self._white_box, attacks)
+        if not self._served.no_gradients and (ensemble := self._served.defence.ensemble) and ensemble.clear_lead:
+            # The switch gives an attacker two aims: to make the first member clearly wrong, or to fool the whole vote.
+            whole = Ensemble(ensemble.members, ensemble.shares)
+            for aim, network in {"the cascade's first member": ensemble.members[0], "the vote of all": whole}.items():
+                model = partial(self._served.defence.answer_logits, network=network)
+                yield replace(self._white_box(PGD(budget, steps)), aim=aim, model=model)
         if budget != LOUD:
             yield self._white_box(PGD(LOUD, steps), few=True)
         if effort.autoattack:

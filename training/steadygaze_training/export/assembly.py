@@ -38,10 +38,10 @@ log = logging.getLogger(__name__)
 class Assembly:
     """`pixels` are some ordinary images, which show whether the sentinel copes with the purified view's size."""
 
-    def __init__(self, plan: ExportPlan, pixels: Pixels) -> None:
+    def __init__(self, plan: ExportPlan, pixels: Pixels, clear_lead: float | None = None) -> None:
         size, second = plan.sentinel.input.size, plan.second_input
-        self._plan = plan
-        self._design = Design(size, tuple(plan.votes), plan.view, plan.stretch, second.size if second else None)
+        self._plan, self.clear_lead = plan, clear_lead
+        self._design = Design(size, tuple(plan.votes), plan.view, plan.stretch, second and second.size, clear_lead)
         self.purified_size, self.enlarges = purified_size(size), False
         self._networks = {SENTINEL: plan.sentinel.graph}
         self._networks |= {member_name(index): member.graph for index, member in enumerate(plan.members)}

@@ -13,6 +13,7 @@ from steadygaze.bundles.offline import offline_runner
 from steadygaze.bundles.replay import record_replay
 from steadygaze.bundles.writing import seal, staged
 from steadygaze.errors import BundleError
+from steadygaze.imaging.decode import Pixels
 from steadygaze.manifest import (
     DEVICES,
     FLAG_FILE,
@@ -44,7 +45,7 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
             raise BundleError(f"member {number} has other labels than the sentinel, or another input than member 1")
     with staged(out, overwrite=overwrite) as folder:
         split = split_data(plan)
-        assembly = Assembly(plan, split.fit.pixels)
+        assembly = Assembly(plan, split.fit.pixels, _clear_lead(plan, split.fit.pixels))
         maker = GraphMaker(plan, split, assembly)
         chosen = {device: maker.choose(device) for device in DEVICES}
         detector = make_detector(plan, split, chosen["cpu"][1].model, chosen["cuda"][1].model)
@@ -71,6 +72,7 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
             input=sentinel.input,
             stretch=plan.stretch,
             view=plan.view,
+            clear_lead=assembly.clear_lead,
             networks=_store_networks(folder, plan),
             graphs={device: {MAIN: graph} for device, (graph, _) in chosen.items()},
             maps=assembly.maps,
@@ -98,6 +100,14 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
     log.info(describe_radius(radius))
     for arrival, count in calibration.counts.items():
         log.info(describe_rate(arrival, count, split.false_alarm_rate))
+
+
+def _clear_lead(plan: ExportPlan, pixels: Pixels) -> float | None:
+    if not plan.cascade or len(plan.members) < 2 or plan.second_input:
+        return None
+    from steadygaze_training.export.cascade import clear_lead
+
+    return clear_lead(plan, pixels)
 
 
 def _store_networks(folder: Path, plan: ExportPlan) -> list[StoredNetwork]:

@@ -3,7 +3,7 @@
 import logging
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 import numpy as np
@@ -19,7 +19,8 @@ from steadygaze.runtime.runners import Runner
 from steadygaze_training.data.harmless import degraded
 from steadygaze_training.export.assembly import Assembly
 from steadygaze_training.export.plan import ExportPlan, Split
-from steadygaze_training.graphs.shell import LARGEST_SMALL_SIZE, Weights
+from steadygaze_training.graphs.shell import LARGEST_SMALL_SIZE, Weights, member_name
+from steadygaze_training.graphs.skipping import skipping
 from steadygaze_training.precision.fp16 import to_fp16
 from steadygaze_training.precision.int8_convolutions import with_int8_convolutions
 from steadygaze_training.precision.int8_products import with_int8_products
@@ -60,6 +61,9 @@ class GraphMaker:
             try:
                 if (candidate := make()) is None:
                     continue
+                if device == "cpu" and self._assembly.clear_lead and self._assembly.maps:
+                    later = [member_name(index) for index in range(1, len(self._plan.members))]
+                    candidate = replace(candidate, model=skipping(candidate.model, later))
                 found, fault = self._compare(candidate, device)
             except (MemoryError, OSError):
                 raise

@@ -42,6 +42,7 @@ class ExportPlan:
     trained_on: Collection[str] = ()
     """The fingerprints of the training images, so that an evaluation can warn of them."""
     factorise: bool = True
+    cascade: bool = True
     notes: str = ""
     seed: int = 0
 

@@ -14,7 +14,17 @@ from steadygaze_training.graphs.building import Builder, as_proto, downstream, f
 from steadygaze_training.graphs.grad_cam import class_map
 from steadygaze_training.graphs.network import NetworkGraph
 from steadygaze_training.graphs.running import noise, open_session, run
-from steadygaze_training.graphs.shell import CLASS_MAP, DOMAIN, LOGITS, PURIFIED, SENTINEL, Design, Weights, bind
+from steadygaze_training.graphs.shell import (
+    CLASS_MAP,
+    DOMAIN,
+    LOGITS,
+    PURIFIED,
+    SENTINEL,
+    Design,
+    Weights,
+    bind,
+    features_name,
+)
 
 BACKBONE_PREFIX = "backbone_"
 """Only the nodes whose names start with this lose precision."""
@@ -71,6 +81,8 @@ def _fill_stand_ins(model: ir.Model, networks: Mapping[str, NetworkGraph], *, ma
         assert node.inputs[0] is not None
         outputs = _insert(networks[name], model, node.inputs[0], f"{name}.{number}")
         passes[outputs[0]] = name, outputs[1:2]
+        if name not in (SENTINEL, PURIFIED) and outputs[1:]:
+            outputs[1].name = features_name(name)
         _replace(node, outputs[0])
     for node in [node for node in model.graph if node.op_type == CLASS_MAP]:
         logits, classes = node.inputs

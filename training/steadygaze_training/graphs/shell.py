@@ -23,6 +23,8 @@ SENTINEL, PURIFIED = "sentinel", "purified"
 """The names that the stand-ins give the sentinel, at its own size and at the purified view's."""
 SIGNALS = "signals"
 """The tensor that the flag's detector reads."""
+DOUBT = "doubt"
+"""In a cascade, the tensor that is 0 for the images that the first member answers alone."""
 LARGEST_SMALL_SIZE = 64
 PURIFIED_SHARE = 4 / 7
 MODELS = Path(str(files("steadygaze_models")))
@@ -33,6 +35,11 @@ Weights = Mapping[str, NDArray[Any]]
 
 def member_name(index: int) -> str:
     return f"member-{index + 1}"
+
+
+def features_name(network: str) -> str:
+    """The tensor that holds a member's last feature map."""
+    return f"{network}.features"
 
 
 def purified_size(size: int) -> int:
@@ -55,6 +62,7 @@ class Design:
     stretch: bool = False
     second_size: int | None = None
     """The members' input size, if they have an input rule of their own."""
+    clear_lead: float | None = None
 
     @property
     def shipped(self) -> Path | None:

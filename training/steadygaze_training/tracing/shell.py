@@ -15,6 +15,7 @@ from steadygaze_training.graphs.building import forget_shapes
 from steadygaze_training.graphs.shell import (
     CLASS_MAP,
     DOMAIN,
+    DOUBT,
     LOGITS,
     PURIFIED,
     SENTINEL,
@@ -24,6 +25,7 @@ from steadygaze_training.graphs.shell import (
     purified_size,
 )
 from steadygaze_training.networks.base import BaseNetwork, Look
+from steadygaze_training.networks.ensemble import Ensemble
 from steadygaze_training.tracing.networks import Traced, to_onnx
 
 # No node of a shell depends on these two numbers.
@@ -55,11 +57,22 @@ def _node(operator: str, inputs: list[Tensor], shape: list[int], **attributes: s
     )
 
 
+class _Cascade(Ensemble):
+    """Keeps its doubt, so that the tensor can be given a name."""
+
+    kept: Tensor
+
+    def doubt(self, first_logits: Tensor) -> Tensor:
+        self.kept = super().doubt(first_logits)
+        return self.kept
+
+
 class _WithSignals(FusedDefence):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         images, *second = map(to_images, inputs)
         analysis = self.analyse(images, *second)
-        return *self.reading(images, analysis), analysis.signals
+        doubt = [vars(self.ensemble).pop("kept")] if isinstance(self.ensemble, _Cascade) else []
+        return *self.reading(images, analysis), analysis.signals, *doubt
 
 
 def trace_shell(design: Design) -> ir.Model:
@@ -76,6 +89,9 @@ def trace_shell(design: Design) -> ir.Model:
         **parts,  # type: ignore[arg-type]
     )
     defence.second = InputRule(size=design.second_size) if design.second_size else None
+    inner = [SIGNALS]
+    if design.clear_lead:
+        defence.ensemble, inner = _Cascade(members, design.votes, design.clear_lead), [SIGNALS, DOUBT]
     weights = {name: one for name, one in defence.state_dict().items() if one.is_floating_point()}
     if purified_size(design.size) < design.size:
         weights["purifier.reduction"] = defence.purifier.reduction
@@ -86,11 +102,12 @@ def trace_shell(design: Design) -> ir.Model:
         return outputs
 
     pixels = [torch.zeros(2, size, size, 3, dtype=torch.uint8) for size in sizes]
-    names = {"input_names": [*INPUTS[: len(sizes)], *weights], "output_names": [*Reading._fields, SIGNALS]}
+    names = {"input_names": [*INPUTS[: len(sizes)], *weights], "output_names": [*Reading._fields, *inner]}
     model = to_onnx(
         Traced(run, defence), [*pixels, *(one.clone() for one in weights.values())], batched=len(sizes), **names
     )
-    model.graph.outputs.pop()
+    for _ in inner:
+        model.graph.outputs.pop()
     forget_shapes(model.graph)
     ClearMetadataAndDocStringPass()(model)
     return model
