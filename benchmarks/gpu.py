@@ -37,6 +37,7 @@ from steadygaze_training.evaluation.target import Target
 from steadygaze_training.report.blocks import Table
 from steadygaze_training.size_profiles import SMALL
 from steadygaze_training.train.download import download_cifar10
+from steadygaze_training.train.prepare import Material
 from steadygaze_training.train.recipe import Recipe
 from steadygaze_training.train.run import train
 
@@ -149,7 +150,7 @@ def http(bench: Bench) -> Findings:
 
 def training(bench: Bench) -> Findings:
     """A few epochs of tiny networks, through to a calibrated bundle that the GPU then runs."""
-    train(Recipe.load("small", epochs=2), bench.data, bench.folder / "trained")
+    train(Recipe.load("small", epochs=2), Material(bench.data), bench.folder / "trained")
     bundle = Bundle.open(bench.folder / "trained")
     sample = Sample.draw(bench.data, bundle.manifest.labels, bundle.manifest.input, limit=500, seed=0)
     answers = read_all(bench.runner(bundle), sample.images.pixels).probabilities.argmax(1)

@@ -32,7 +32,7 @@ def per_image(values: Tensor) -> Tensor:
 
 def batch_size(images: Tensor) -> int:
     """A batch size for images of this shape: small enough for a CPU's cache, or large enough to keep a GPU busy."""
-    return max(4, 3 * PIXELS_PER_BATCH // math.prod(images.shape[1:])) * (10 if images.is_cuda else 1)
+    return max(4, 3 * PIXELS_PER_BATCH // math.prod(images.shape[1:])) * (40 if images.is_cuda else 1)
 
 
 def batches_of(images: Tensor, title: str | None = None) -> Iterable[Tensor]:

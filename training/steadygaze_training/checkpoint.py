@@ -17,6 +17,7 @@ from steadygaze.manifest import InputRule, Record, StoredNetwork
 from steadygaze_training.atomic_write import write_whole
 from steadygaze_training.networks.base import BaseNetwork, Network, load_tensors
 from steadygaze_training.networks.convnet import ConvNet
+from steadygaze_training.networks.grafted import Grafted
 from steadygaze_training.networks.imported import Imported
 from steadygaze_training.networks.pretrained import Pretrained
 from steadygaze_training.networks.wide_resnet import WideResNet
@@ -24,7 +25,7 @@ from steadygaze_training.networks.wide_resnet import WideResNet
 CHECKPOINT_VERSION: Final = 1
 METADATA_KEY = "steadygaze"
 
-AnyNetwork = WideResNet | ConvNet | Pretrained
+AnyNetwork = WideResNet | ConvNet | Pretrained | Grafted
 
 
 class Description(Record, frozen=True):

@@ -73,7 +73,7 @@ LARGE = SizeProfile(
     searched=25,
     requests=500,
     loud_pgd_is_slow=True,
-    gpu_part_factor=1,
+    gpu_part_factor=10,
 )
 
 

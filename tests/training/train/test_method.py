@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from scipy.stats import kstest
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -13,13 +14,17 @@ from pictures import crops
 from steadygaze.errors import ParameterError
 from steadygaze_training.attacks.base import Budget
 from steadygaze_training.attacks.ddn import DDN
+from steadygaze_training.attacks.gradient import PGD, NoisyFGSM
 from steadygaze_training.batches import to_images
 from steadygaze_training.networks.pretrained import Pretrained
 from steadygaze_training.networks.wide_resnet import WideResNet
 from steadygaze_training.train.augment import augment, sometimes
 from steadygaze_training.train.boosting import balanced_weights, boost
+from steadygaze_training.train.distributed import Processes
+from steadygaze_training.train.guard import CHECK_EVERY, Guard
 from steadygaze_training.train.objectives.standard import PairLoss
-from steadygaze_training.train.recipe import Augmentation
+from steadygaze_training.train.recipe import Augmentation, Schedule
+from steadygaze_training.train.schedule import ramped, training_size
 
 
 def test_samme_gives_the_worked_vote_and_weights():
@@ -115,3 +120,41 @@ def test_a_grafted_network_computes_exactly_what_the_original_did_and_can_learn_
 def test_a_network_that_fpas_and_anl_cannot_be_added_to_is_refused_by_name(name):
     with pytest.raises(ParameterError, match=name):
         Pretrained(name=name).build(10)
+
+
+class Misleading(nn.Module):
+    """Right where one signed step of 0.1 from grey lands, but wrong where a shorter one does."""
+
+    def __init__(self, misleads):
+        super().__init__()
+        self.misleads = misleads
+
+    def forward(self, images):
+        reach = (images - 0.5).mean((1, 2, 3)).abs() + 1e-3 * images.mean((1, 2, 3))
+        lead = 1 - 3 * self.misleads * (reach.clamp(max=0.1) * 10 * math.pi).sin() - 0.01 * reach
+        return torch.stack([lead, 0 * lead], 1)
+
+
+def test_the_guard_takes_more_steps_only_while_one_step_is_misled():
+    torch.manual_seed(0)
+    guard, usual = Guard(Processes(torch.device("cpu"))), NoisyFGSM(Budget("linf", 0.1))
+    batch = torch.full((64, 3, 1, 1), 0.5), torch.zeros(64, dtype=torch.long)
+    turns = [(CHECK_EVERY - 1, False), (CHECK_EVERY, True), (2 * CHECK_EVERY - 1, True), (2 * CHECK_EVERY, False)]
+    chosen = [guard.attack(usual, step, Misleading(misleads), *batch) for step, misleads in turns]
+    assert [type(attack) for attack in chosen] == [NoisyFGSM, NoisyFGSM, PGD, PGD]
+    assert guard.attack(usual, 3 * CHECK_EVERY - 1, Misleading(False), *batch) is usual
+
+
+def test_noisy_fgsm_is_uniform_noise_plus_a_whole_step():
+    torch.manual_seed(0)
+    images, slopes = torch.full((50, 3, 8, 8), 0.5), torch.randn(192, 2)
+    moved = NoisyFGSM(Budget("linf", 0.1))(lambda one: one.flatten(1) @ slopes, images, torch.zeros(50).long())
+    noise = (moved - images).flatten(1) - 0.1 * (slopes[:, 1] - slopes[:, 0]).sign()
+    assert kstest(noise.flatten(), "uniform", (-0.1, 0.2)).pvalue > 0.01
+
+
+def test_the_size_and_the_budget_grow_as_the_recipe_says():
+    schedule = Schedule(epochs=1, learning_rate=1, scales=[0.45, 0.7, 1])
+    assert [training_size(schedule, 150, progress) for progress in (0, 0.33, 0.34, 0.99)] == [64, 64, 112, 150]
+    radii = [ramped(PGD(Budget("l2", 2)), 0.2, progress).budget.radius for progress in (0.05, 0.2, 0.9)]
+    assert radii == pytest.approx([0.5, 2, 2])

@@ -3,7 +3,7 @@ import pytest
 from steadygaze.errors import ParameterError
 from steadygaze_training.choices import BUILT_IN
 from steadygaze_training.train.recipe import Recipe
-from steadygaze_training.train.trainer import learning_rate
+from steadygaze_training.train.schedule import learning_rate
 
 
 def load(tmp_path, text, encoding="utf-8"):
@@ -37,7 +37,7 @@ def test_a_file_changes_only_what_it_names_even_as_notepad_saves_it(tmp_path):
 def test_epochs_sets_the_members_and_caps_the_other_stages():
     short, long = Recipe.load("paper", epochs=2), Recipe.load("finetune", epochs=50)
     assert (short.sentinel.epochs, short.members.pretraining.epochs, short.members.epochs) == (2, 2, 2)
-    assert (long.sentinel.epochs, long.members.epochs) == (5, 50)
+    assert (long.sentinel.epochs, long.members.epochs) == (2, 50)
 
 
 @pytest.mark.parametrize(

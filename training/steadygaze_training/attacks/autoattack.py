@@ -50,9 +50,11 @@ class AutoAttack:
     """APGD-CE, targeted APGD, targeted FAB and Square, with their standard 100 steps, 9 targets and 5,000 queries."""
 
     budget: Budget
+    only_apgd: bool = False
+    """The first two find nearly all that the four do, in a small share of the time."""
 
     def __str__(self) -> str:
-        return f"AutoAttack, {self.budget}"
+        return f"{'APGD-CE and targeted APGD' if self.only_apgd else 'AutoAttack'}, {self.budget}"
 
     def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
         images, classes = images.contiguous(), model(images[:1]).shape[1]
@@ -67,6 +69,8 @@ class AutoAttack:
         norm, radius, seed = NORMS[self.budget.norm], self.budget.radius, int(torch.randint(2**31, ()))
         attack = pyautoattack.AutoAttack(padded, norm=norm, eps=radius, seed=seed, device=images.device)
         attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
+        if self.only_apgd:
+            attack.attacks_to_run = ["apgd-ce", "apgd-t"]
         found: Tensor = attack.run_standard_evaluation(images, labels, batch_size=len(images))[0]
         # FAB stops on the decision boundary, where rounding to 8 bits would undo it. So each perturbation is scaled up
         # to the full budget, if the image is still misclassified there.

@@ -30,6 +30,24 @@ class FGSM:
 
 
 @dataclass(frozen=True)
+class NoisyFGSM:
+    """For training: noise as large as the budget, and then one step of that size, with no projection afterwards.
+
+    This is N-FGSM (de Jorge et al., 2022). A network learns to mislead it far less readily than plain FGSM.
+    """
+
+    budget: Budget
+
+    def __str__(self) -> str:
+        return f"N-FGSM, {self.budget}"
+
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
+        noise = 2 * torch.rand_like(images) - 1
+        noisy = images + self.budget.radius * (noise if self.budget.norm == "linf" else self.budget.steepest(noise))
+        return (noisy + self.budget.radius * self.budget.steepest(loss_gradient(model, noisy, labels))).clamp(0, 1)
+
+
+@dataclass(frozen=True)
 class PGD:
     """Projected gradient steps of size 2.5 × radius / `steps`, from a random start drawn with PyTorch's global seed."""
 

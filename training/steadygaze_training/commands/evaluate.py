@@ -27,8 +27,12 @@ log = logging.getLogger(__name__)
 def run(arguments: Namespace) -> None:
     if not 0 <= (arguments.fail_under or 0) <= 1:
         raise ParameterError(f"--fail-under is a share from 0 to 1; write 65% as 0.65, not {arguments.fail_under:g}")
-    if arguments.only and "weights" not in arguments.only and (arguments.autoattack or arguments.fail_under):
-        raise ParameterError("--autoattack and --fail-under need the attacks with the weights; add weights to --only")
+    if (
+        arguments.only
+        and "weights" not in arguments.only
+        and (arguments.autoattack or arguments.apgd or arguments.fail_under)
+    ):
+        raise ParameterError("--autoattack, --apgd and --fail-under need the weights' attacks; add weights to --only")
     TRUSTED_FUNCTIONS.set(frozenset(arguments.functions))
     bundle = Bundle.open(arguments.bundle)
     labels, rule = bundle.manifest.labels, bundle.manifest.input
@@ -38,6 +42,7 @@ def run(arguments: Namespace) -> None:
         budget=budget_from(arguments, usual.budget),
         steps=arguments.steps or usual.steps,
         autoattack=arguments.autoattack or usual.autoattack,
+        apgd=arguments.apgd,
         searched=arguments.searches or usual.searched,
         requests=arguments.requests or usual.requests,
     )
@@ -55,7 +60,7 @@ def run(arguments: Namespace) -> None:
             surrogates=load_surrogates(arguments.surrogate, labels),
             patches=Patches.load(arguments.patches, rule.size) if arguments.patches else None,
             seed=arguments.seed,
-            needs_weights=bool(arguments.autoattack or arguments.fail_under),
+            needs_weights=bool(arguments.autoattack or arguments.apgd or arguments.fail_under),
         )
     page = write_report(report, arguments.out, "report")
     for headline in report.headlines:

@@ -72,11 +72,14 @@ def train(parser: ArgumentParser) -> None:
         help="a folder of class folders, or one with train/ and optionally val/ or test/",
     )
     add_bundle_output(parser)
-    add(
-        "--epochs", type=int, metavar="N", help="epochs for each member; also caps the sentinel's and the pretraining's"
-    )
+    add("--epochs", type=int, metavar="N", help="epochs for the members; also caps those of every other stage")
+    add_budget(parser, "the recipe's")
+    add("--from", dest="origin", metavar="SOURCE", help="the model to start from: a bundle, or any that protect takes")
+    add("--unlabelled", type=Path, nargs="+", default=[], metavar="DIR", help="photos for that model to label")
     add_device(parser)
     add_seed(parser)
+    _add_model_options(parser, "", "the model of --from", "These are as for protect.")
+    add("--labels", type=Path, metavar="FILE", help="its class names, which --unlabelled needs")
 
 
 def _add_model_options(parser: ArgumentParser, prefix: str, title: str, description: str) -> None:
@@ -208,6 +211,9 @@ def evaluate(parser: ArgumentParser) -> None:
     )
     add("--full", action="store_true", help="run every attack, with more steps, and AutoAttack; meant for a GPU")
     add("--autoattack", type=count, metavar="N", help="run AutoAttack on the first N images")
+    add(
+        "--apgd", action="store_true", help="run APGD-CE and targeted APGD, the quick half of AutoAttack, on all images"
+    )
     add("--searches", type=count, metavar="N", help="search through the API on N images, with its memory on and off")
     add("--requests", type=count, metavar="N", help="for each of those searches (default: 1,000; 500 above 64 px)")
     add("--only", choices=GROUPS[1:], nargs="+", help="run just these groups of attacks")

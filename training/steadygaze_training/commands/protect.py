@@ -1,7 +1,7 @@
 """`steadygaze protect`: make a bundle from a classifier that was trained elsewhere."""
 
 from argparse import Namespace
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -9,23 +9,13 @@ from steadygaze.bundles.writing import check_replaceable
 from steadygaze.errors import DataError, ParameterError
 from steadygaze.imaging.folders import find_images
 from steadygaze_training.commands.flag_options import with_flag_options
+from steadygaze_training.commands.source import source_from
 from steadygaze_training.export.bundle import export
 from steadygaze_training.export.plan import ExportPlan
 from steadygaze_training.export.protect import BUILT_IN_NETWORK, copy_built_in, protection_plan
 from steadygaze_training.exportable import Exportable
 from steadygaze_training.importing.labels import read_labels
 from steadygaze_training.importing.opening import open_source
-from steadygaze_training.importing.preprocessing import Preprocessing
-from steadygaze_training.importing.source import Source
-
-
-def _source(name: str, arguments: Namespace, prefix: str) -> Source:
-    """`prefix` starts the names of this model's options."""
-    own = {key.removeprefix(prefix): value for key, value in vars(arguments).items() if key.startswith(prefix)}
-    own = {key: tuple(value) if isinstance(value, list) else value for key, value in own.items()}
-    given = Preprocessing(**{field.name: own[field.name] for field in fields(Preprocessing)})
-    dashed = f"--{prefix.replace('_', '-')}"
-    return Source(name, own["weights"], given=given, weights_prefix=own["weights_prefix"], prefix=dashed)
 
 
 def _with_robust(plan: ExportPlan, robust: Exportable, arguments: Namespace) -> ExportPlan:
@@ -55,12 +45,12 @@ def _check(arguments: Namespace) -> None:
 def run(arguments: Namespace) -> None:
     _check(arguments)
     notes, labels = arguments.notes or "", read_labels(arguments.labels) if arguments.labels else None
-    source = replace(_source(arguments.source, arguments, ""), labels=labels, test_size=bool(arguments.data))
+    source = replace(source_from(arguments.source, arguments, ""), labels=labels, test_size=bool(arguments.data))
     warning = "It is not adversarially trained: an attacker who aims at the flag defeats it."
     with logging_redirect_tqdm():
         network, robust = open_source(source), None
         if arguments.robust:
-            robust = open_source(replace(_source(arguments.robust, arguments, "robust_"), labels=network.labels))
+            robust = open_source(replace(source_from(arguments.robust, arguments, "robust_"), labels=network.labels))
         if arguments.data:
             plan = with_flag_options(protection_plan(network, arguments.data, notes), arguments)
             plan = _with_robust(plan, robust, arguments) if robust else plan

@@ -21,7 +21,7 @@ from steadygaze_training.size_profiles import profile_for
 from steadygaze_training.studies.context import StudyContext
 from steadygaze_training.studies.networks import Networks, Stored, Trained
 from steadygaze_training.train.distributed import Processes
-from steadygaze_training.train.prepare import start
+from steadygaze_training.train.prepare import Material, start
 from steadygaze_training.train.recipe import Recipe
 from steadygaze_training.train.workspace import Workspace
 
@@ -38,7 +38,7 @@ def _networks(arguments: Namespace, served: Target, sample: Sample) -> Networks:
         raise ParameterError("the recipe has another input size than --bundle; give one that it has trained")
     recipe = recipe.model_copy(update={"members": recipe.members.model_copy(update={"teacher": arguments.bundle})})
     workspace = Workspace(arguments.out.resolve() / "networks")
-    context = start(recipe, arguments.data, workspace, Processes(served.defence.device), arguments.seed)
+    context = start(recipe, Material(arguments.data), workspace, Processes(served.defence.device), arguments.seed)
     if context.index.labels != sorted(manifest.labels):
         raise DataError("the training images have other classes than --bundle; give one that was trained on them")
     return Trained(context, manifest.labels)

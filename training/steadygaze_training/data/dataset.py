@@ -5,7 +5,7 @@ Each image is decoded once, in the same way as the service decodes an upload.
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -36,6 +36,7 @@ class DataFiles:
     labels: list[str]
     training: dict[Path, int]
     validation: dict[Path, int]
+    model_labelled: frozenset[Path] = frozenset()
 
     @classmethod
     def of(cls, root: Path, classes: Sequence[str] | None) -> Self:
@@ -82,16 +83,20 @@ class Index(Record, frozen=True):
     validation: list[int]
     held_out: list[int]
     """The rows reserved for export, which are used for neither training nor validation."""
+    model_labelled: tuple[int, ...] = ()
 
 
-def prepare(data_files: DataFiles, rule: InputRule, pixels_file: Path, seed: int) -> Index:
-    """Decode every distinct, readable image into `pixels_file`, and split them: training, validation and held-out."""
+def prepare(data_files: DataFiles, rule: InputRule, pixels_file: Path, seed: int, used: Collection[str] = ()) -> Index:
+    """Decode every distinct, readable image into `pixels_file`, and split them: training, validation and held-out.
+
+    `used` has the fingerprints of the images that the first weights were trained on. Those are not held out.
+    """
     _check_enough(data_files.labels, list(data_files.training.values()), own_validation=bool(data_files.validation))
     offered = list(data_files.validation)
     sample = [offered[place] for place in spread(list(data_files.validation.values()), seed)[:MOST_VALIDATION]]
     classes: Mapping[Path, int] = data_files.training | data_files.validation
     paths: list[Path] = []
-    seen: set[str] = set()
+    seen: dict[str, int] = {}
     repeats = 0
     with pixels_file.open("wb") as file:
         for path, pixels, *_ in read_images([*sample, *data_files.training], rule):
@@ -99,7 +104,7 @@ def prepare(data_files: DataFiles, rule: InputRule, pixels_file: Path, seed: int
             if (mark := fingerprint(pixels)) in seen:
                 repeats += 1
                 continue
-            seen.add(mark)
+            seen[mark] = len(paths)
             paths.append(path)
             file.write(pixels.tobytes())
     if repeats:
@@ -109,8 +114,12 @@ def prepare(data_files: DataFiles, rule: InputRule, pixels_file: Path, seed: int
     rows = range(len(validation), len(paths))
     own = [classes[paths[row]] for row in rows]
     _check_enough(data_files.labels, own, own_validation=bool(validation))
-    order = [rows[place] for place in spread(own, seed)]
-    held = int(np.clip(len(order) // 10, FEWEST_HELD_OUT, MOST_HELD_OUT))
+    stale = {row for mark, row in seen.items() if mark in used}
+    taught = {row for row in rows if paths[row] in data_files.model_labelled}
+    order = sorted((rows[place] for place in spread(own, seed)), key=lambda row: row in stale)
+    if (fresh := sum(row not in stale for row in rows)) < FEWEST_HELD_OUT:
+        raise DataError(f"export needs {FEWEST_HELD_OUT} images that --from was not trained on, and there are {fresh}")
+    held = min(fresh, int(np.clip(len(order) // 10, FEWEST_HELD_OUT, MOST_HELD_OUT)))
     watched = 0 if validation else int(np.clip(len(order) // 20, FEWEST_VALIDATION, MOST_VALIDATION))
     return Index(
         labels=data_files.labels,
@@ -119,6 +128,7 @@ def prepare(data_files: DataFiles, rule: InputRule, pixels_file: Path, seed: int
         training=sorted(order[held + watched :]),
         validation=validation or order[held : held + watched],
         held_out=sorted(order[:held]),
+        model_labelled=tuple(sorted(taught)),
     )
 
 

@@ -51,6 +51,8 @@ class Effort:
     autoattack: int = 0
     """The number of images that AutoAttack runs on."""
     full: bool = False
+    apgd: bool = False
+    """Whether AutoAttack's two APGD attacks run on all the images."""
     searched: int = 0
     requests: int = 1000
     """The number of images that the searches through the API run on, and the requests that each may send."""
@@ -179,6 +181,9 @@ class Plan:
                 yield replace(self._white_box(PGD(budget, steps)), aim=aim, model=model)
         if budget != LOUD:
             yield self._white_box(PGD(LOUD, steps), few=True)
+        if effort.apgd:
+            # It attacks every image that PyTorch gets right, so that the lower of the two accuracies can be given.
+            yield replace(self._white_box(AutoAttack(budget, only_apgd=True)), spares_wrong=False)
         if effort.autoattack:
             yield replace(self._white_box(AutoAttack(budget)), images=effort.autoattack, part=10)
 

@@ -19,6 +19,8 @@ class Source:
     weights_prefix: str | None = None
     test_size: bool = True
     """Whether timm's published weights run at timm's test size, which can be above the training size."""
+    needs_labels: bool = True
+    """If not, classes that have no names get numbers."""
     prefix: str = "--"
     """How this model's options start, for messages."""
 
@@ -29,6 +31,8 @@ class Source:
 
     def labels_for(self, classes: int, own: list[str] | None = None) -> list[str]:
         if (labels := self.labels or own) is None:
+            if not self.needs_labels:
+                return [str(index) for index in range(classes)]
             hint = ", or `--labels imagenet`" * (classes == 1000)
             raise ParameterError(f"{self.name} needs --labels: a file that names its {classes:,} classes{hint}")
         if own and labels != own and sorted(labels) == sorted(own):

@@ -8,8 +8,8 @@ class ANL(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.query = nn.Linear(width, width // 8)
-        self.key = nn.Linear(width, width // 8)
+        self.query = nn.Linear(width, max(1, width // 8))
+        self.key = nn.Linear(width, max(1, width // 8))
         self.value = nn.Linear(width, width)
         nn.init.zeros_(self.value.weight)
         nn.init.zeros_(self.value.bias)

@@ -10,9 +10,9 @@ from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.devices import accelerated
 from steadygaze_training.networks.base import Network
 from steadygaze_training.networks.ensemble import Ensemble
+from steadygaze_training.train.context import TrainingContext
 from steadygaze_training.train.recipe import Role
 from steadygaze_training.train.stages import train_lineup, train_undefended
-from steadygaze_training.train.trainer import TrainingContext
 
 PLAIN, WITH_FPAS, WITH_ANL = (Role(module=module) for module in ("plain", "fpas", "anl"))
 

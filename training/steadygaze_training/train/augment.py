@@ -15,9 +15,9 @@ def _uniform(images: Tensor, low: float, high: float) -> Tensor:
     return torch.rand(len(images), device=images.device) * (high - low) + low
 
 
-def augment(images: Tensor, rule: Augmentation) -> Tensor:
+def augment(images: Tensor, rule: Augmentation, size: int | None = None) -> Tensor:
     """Randomly flip, zoom, shift, relight and cut out, and then apply the contrast stretch that the service applies."""
-    images = _move(images, rule)
+    images = _move(images, rule, size or images.shape[-1])
     if rule.lighting:
         contrast, brightness = (per_image(_uniform(images, 1 - rule.lighting, 1 + rule.lighting)) for _ in range(2))
         grey = images.mean((1, 2, 3), keepdim=True)
@@ -30,7 +30,7 @@ def augment(images: Tensor, rule: Augmentation) -> Tensor:
     return stretch(images).contiguous(memory_format=torch.channels_last)
 
 
-def _move(images: Tensor, rule: Augmentation) -> Tensor:
+def _move(images: Tensor, rule: Augmentation, side: int) -> Tensor:
     """Flip, zoom and shift. Shifts are whole pixels, so that without a zoom nothing is blurred."""
     size, reach = images.shape[-1], round(rule.shift * images.shape[-1])
     scale = 1 / _uniform(images, 1, rule.zoom)
@@ -41,7 +41,7 @@ def _move(images: Tensor, rule: Augmentation) -> Tensor:
     )
     zero = torch.zeros_like(scale)
     matrices = torch.stack([scale * mirror, zero, across, zero, scale, down], dim=1).view(-1, 2, 3)
-    grid = affine_grid(matrices, list(images.shape), align_corners=False)
+    grid = affine_grid(matrices, [len(images), 3, side, side], align_corners=False)
     return grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
 

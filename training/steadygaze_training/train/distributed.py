@@ -39,7 +39,8 @@ class Processes:
     def parallel(self, module: nn.Module) -> nn.Module:
         if self.size == 1:
             return module
-        return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False)
+        # A static graph allows parameters that get no gradient, such as an imported network's old head.
+        return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, static_graph=True)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor, in place, with its mean over the processes."""

@@ -8,13 +8,17 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, Valida
 
 from steadygaze.errors import ParameterError, first_fault
 from steadygaze.manifest import InputRule, Record, View
+from steadygaze_training.attacks.base import Budget
 from steadygaze_training.checkpoint import AnyNetwork
 from steadygaze_training.choices import BUILT_IN
+from steadygaze_training.networks.grafted import Grafted
 from steadygaze_training.networks.pretrained import Pretrained
 from steadygaze_training.networks.wide_resnet import WideResNet
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
-Method = Literal["pairs", "gridmask", "alp", "trades", "aad", "adaad", "adaad_iad"]
+MemberNetwork = WideResNet | Pretrained | Grafted
+Method = Literal["pairs", "fast", "gridmask", "alp", "trades", "aad", "adaad", "adaad_iad"]
+DDN_KEYS = {"start", "max_norm", "validation_norm"}
 
 
 class DataRule(Record, frozen=True):
@@ -40,6 +44,10 @@ class Schedule(Record, frozen=True):
     label_smoothing: Proportion = 0.1
     decay_every: PositiveInt | None = None
     averaging: Proportion = 0.06
+    optimiser: Literal["sgd", "adamw"] = "sgd"
+    scales: list[Annotated[float, Field(gt=0, le=1)]] = Field([1], min_length=1)
+    """The training images' sizes in turn, as shares of the input size. Each lasts for the same number of steps."""
+    validate_every: PositiveInt = 1
 
 
 class Adversary(Record, frozen=True):
@@ -47,6 +55,22 @@ class Adversary(Record, frozen=True):
     start: PositiveFloat = 0.7
     max_norm: PositiveFloat = 1.0
     validation_norm: PositiveFloat = 0.5
+    norm: Literal["linf", "l2"] = "l2"
+    budget: PositiveFloat | None = None
+    """If set, gradient steps within this budget take the place of DDN, and the three L2 norms above are not used."""
+    ramp: Proportion = 0
+    """The share of a member's training over which the budget grows from nothing."""
+
+    @property
+    def threat_model(self) -> Budget:
+        return Budget.of(self.norm, self.budget) if self.budget else Budget("l2", self.validation_norm)
+
+
+class Continuation(Record, frozen=True):
+    """The schedule of a member that starts from the one before it."""
+
+    epochs: PositiveInt
+    learning_rate: PositiveFloat
 
 
 class NetworkPlan(Schedule, frozen=True):
@@ -76,11 +100,14 @@ class Role(Record, frozen=True):
 
 
 class Members(NetworkPlan, frozen=True):
-    network: WideResNet | Pretrained = Field(discriminator="kind")
+    network: MemberNetwork = Field(discriminator="kind")
     lineup: list[Role] = Field([Role(module="fpas"), Role(module="anl")], min_length=1)
     attention_loss: NonNegativeFloat = 0.01
     shrinkage: Proportion = 0.1
     pretraining: Schedule | None = None
+    continuation: Continuation | None = None
+    anchoring: NonNegativeFloat = 0
+    """For the method `fast`, the weight of keeping each image's embedding as the first weights gave it."""
     teacher: str | None = None
 
     @model_validator(mode="after")
@@ -89,7 +116,7 @@ class Members(NetworkPlan, frozen=True):
             raise ValueError("AdaAD needs members.teacher: a bundle with the same classes and size")
         return self
 
-    def architecture(self, role: Role) -> WideResNet | Pretrained:
+    def architecture(self, role: Role) -> MemberNetwork:
         return self.network.model_copy(update={"fpas": role.module == "fpas", "anl": role.module == "anl"})
 
 
@@ -106,19 +133,25 @@ class Recipe(Record, frozen=True):
     def load(cls, source: str, *, epochs: int | None = None) -> Self:
         """Load a built-in recipe by name, or a TOML file.
 
-        `epochs` replaces the members' number of epochs, and caps the sentinel's and the pretraining's.
+        `epochs` replaces the members' number of epochs, and caps those of the other stages.
         """
         table = _table(source)
         try:
             recipe = cls.model_validate(table)
+            if recipe.adversary.budget and (unused := recipe.adversary.model_fields_set & DDN_KEYS):
+                raise ParameterError(f"the recipe {source} has adversary.budget, so leave adversary.{min(unused)} out")
             if epochs is not None:
-                table = recipe.model_dump()
-                for stage in filter(None, (table["sentinel"], table["members"]["pretraining"])):
+                members = (table := recipe.model_dump())["members"]
+                for stage in filter(None, (table["sentinel"], members["pretraining"], members["continuation"])):
                     stage["epochs"] = min(epochs, stage["epochs"])
-                table["members"]["epochs"] = epochs
+                members["epochs"] = epochs
             return cls.model_validate(table)
         except ValidationError as error:
             raise ParameterError(f"the recipe {source} is wrong at {first_fault(error)}") from error
+
+    def against(self, threat_model: Budget) -> Self:
+        changes = {"norm": threat_model.norm, "budget": threat_model.radius}
+        return self.model_copy(update={"adversary": self.adversary.model_copy(update=changes)})
 
 
 def _table(source: str) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from steadygaze_training.export.bundle import export
 from steadygaze_training.export.plan import ExportPlan
 from steadygaze_training.tracing.networks import exportable
 from steadygaze_training.train.distributed import joined_processes
-from steadygaze_training.train.prepare import start
+from steadygaze_training.train.estimate import announce_time
+from steadygaze_training.train.prepare import Material, start
 from steadygaze_training.train.recipe import Recipe
 from steadygaze_training.train.stages import train_lineup, train_undefended
 from steadygaze_training.train.workspace import Workspace
@@ -16,21 +17,25 @@ from steadygaze_training.train.workspace import Workspace
 log = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, data: Path | None, out: Path, *, seed: int = 0, overwrite: bool = False) -> None:
+def train(recipe: Recipe, material: Material, out: Path, *, seed: int = 0, overwrite: bool = False) -> None:
     """Train, and write the bundle `out`. If the run is killed, the same call resumes from the last saved step."""
     out = out.resolve()
     workspace = Workspace(out)
     check_replaceable(out, overwrite=overwrite)
     with joined_processes() as processes:
-        context = start(recipe, data, workspace, processes, seed)
+        context = start(recipe, material, workspace, processes, seed)
+        announce_time(context)
         sentinel = train_undefended(context, "sentinel", on_views=True)
         members, votes = train_lineup(context, recipe.members.lineup)
     if processes.leads:
         index = context.index
         held_out = {index.paths[row]: index.classes[row] for row in index.held_out}
-        trained_on = context.rows.fingerprints(index.training)
+        trained_on = context.rows.fingerprints(index.training) | (
+            context.origin.trained_on if context.origin else set()
+        )
         networks = exportable(sentinel), [*map(exportable, members)]
-        plan = ExportPlan(*networks, votes, recipe.view, held_out, trained_on=trained_on, seed=seed)
+        taught = bool({*index.model_labelled} & {*index.held_out})
+        plan = ExportPlan(*networks, votes, recipe.view, held_out, taught, trained_on=trained_on, seed=seed)
         export(plan, out, overwrite=overwrite)
         workspace.finish()
         log.info("wrote %s", out)

@@ -8,7 +8,7 @@ from steadygaze.manifest import InputRule
 from steadygaze_training.choices import Family
 from steadygaze_training.networks.convnet import ConvNet, Layer
 from steadygaze_training.train.distributed import joined_processes
-from steadygaze_training.train.prepare import start
+from steadygaze_training.train.prepare import Material, start
 from steadygaze_training.train.recipe import Augmentation, DataRule, NetworkPlan, Recipe
 from steadygaze_training.train.stages import train_undefended
 from steadygaze_training.train.workspace import Workspace
@@ -32,7 +32,7 @@ def train_surrogate(family: Family, data: Path, out: Path, *, size: int, epochs:
     }
     workspace = Workspace(out.resolve())
     with joined_processes() as processes:
-        context = start(Recipe.load("cifar10").model_copy(update=own), data, workspace, processes, seed)
+        context = start(Recipe.load("cifar10").model_copy(update=own), Material(data), workspace, processes, seed)
         checkpoint = train_undefended(context, family, on_views=False)
     if processes.leads:
         checkpoint.network.half().float()

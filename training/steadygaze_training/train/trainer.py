@@ -2,11 +2,11 @@
 
 import copy
 import logging
-import math
+import statistics
 import time
-import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,39 +19,24 @@ from tqdm import tqdm
 from steadygaze.errors import ParameterError
 from steadygaze.manifest import View
 from steadygaze_training.atomic_write import write_whole
-from steadygaze_training.attacks.base import Attack, Budget, craft
+from steadygaze_training.attacks.base import Attack, craft
 from steadygaze_training.attacks.gradient import PGD
 from steadygaze_training.batches import in_batches
-from steadygaze_training.data.dataset import Index, Rows
 from steadygaze_training.defence.squeezers import VIEWS, stretch
 from steadygaze_training.devices import can_compile
 from steadygaze_training.networks.base import Network
 from steadygaze_training.train.augment import augment
-from steadygaze_training.train.distributed import Processes
+from steadygaze_training.train.context import TrainingContext
+from steadygaze_training.train.guard import Guard
 from steadygaze_training.train.objectives.standard import Objective, mixed_precision
-from steadygaze_training.train.recipe import Recipe, Schedule
-from steadygaze_training.train.workspace import Workspace
+from steadygaze_training.train.recipe import Schedule
+from steadygaze_training.train.schedule import learning_rate, ramped, training_size
 
 SAVE_SECONDS = 30
-WARM_UP = 0.05
+TIMED_STEPS = 3
 CPU_VALIDATION_IMAGES = 100
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class TrainingContext:
-    """What all the stages of a run share."""
-
-    recipe: Recipe
-    index: Index
-    rows: Rows
-    processes: Processes
-    workspace: Workspace
-    seed: int
-
-    def reseed(self, *purpose: object) -> None:
-        torch.manual_seed(zlib.crc32(repr((self.seed, *purpose)).encode()))
 
 
 @dataclass(frozen=True)
@@ -64,6 +49,9 @@ class TrainingStage:
     attack: Attack | None = None
     """Makes the adversarial copies, for an objective that takes them."""
     view: View = "raw"
+    ramp: float = 0
+    anchors: Tensor | None = None
+    """A row for each training image, for an objective that takes them."""
 
 
 class Viewed(nn.Module):
@@ -79,20 +67,26 @@ class Viewed(nn.Module):
         return logits.float()
 
 
-def learning_rate(schedule: Schedule, step: int, steps_per_epoch: int) -> float:
-    """A short linear warm-up and cosine decay. With `decay_every`, instead divide by 10 after every so many epochs."""
-    if schedule.decay_every:
-        return schedule.learning_rate * math.pow(0.1, step // steps_per_epoch // schedule.decay_every)
-    steps = schedule.epochs * steps_per_epoch
-    return schedule.learning_rate * min((step + 1) / (WARM_UP * steps), (1 + math.cos(math.pi * step / steps)) / 2)
-
-
 def _floats(module: nn.Module) -> list[Tensor]:
     return [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
 
 
+def _optimiser(network: Network, schedule: Schedule) -> torch.optim.Optimizer:
+    """With its state in place from the start, so that a saved state can be copied into it."""
+    weights, decay = list(network.parameters()), schedule.weight_decay
+    if schedule.optimiser == "sgd":
+        optimiser: torch.optim.Optimizer = torch.optim.SGD(weights, momentum=0.9, nesterov=True, weight_decay=decay)
+        optimiser.state.update({one: {"momentum_buffer": torch.zeros_like(one)} for one in weights})
+        return optimiser
+    optimiser = torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=decay, fused=True)
+    for one in weights:
+        moments = {name: torch.zeros_like(one) for name in ("exp_avg", "exp_avg_sq")}
+        optimiser.state[one] = moments | {"step": one.new_zeros(())}
+    return optimiser
+
+
 class Trainer:
-    def __init__(self, stage: TrainingStage, context: TrainingContext) -> None:
+    def __init__(self, stage: TrainingStage, context: TrainingContext, *, compiles: bool = True) -> None:
         self._stage, self._context, processes = stage, context, context.processes
         self._file: Path = context.workspace.state / f"{stage.name}.safetensors"
         objective = stage.objective.to(processes.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -106,32 +100,42 @@ class Trainer:
         self._objective: Any = processes.parallel(objective)
         if processes.device.type == "cuda":
             torch.backends.cudnn.benchmark = True
-        if processes.device.type == "cuda" and can_compile(processes.device):
+        if compiles and processes.device.type == "cuda" and can_compile(processes.device):
             self._target, self._objective = (
                 torch.compile(one, dynamic=False) for one in (self._target, self._objective)
             )
 
         self._live, self._averaged = _floats(self._network), _floats(self.average)
         self._statistics = [buffer for name, buffer in self._network.named_buffers() if "running_" in name]
-        self._optimiser = torch.optim.SGD(
-            self._network.parameters(), momentum=0.9, nesterov=True, weight_decay=stage.schedule.weight_decay
-        )
-        for parameter in self._network.parameters():
-            self._optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        self._optimiser, self._guard = _optimiser(self._network, stage.schedule), Guard(processes)
         images = len(stage.weights)
         self._share = max(2, min(stage.schedule.batch_size, images) // processes.size)
         self._steps_per_epoch = images // (self._share * processes.size)
         self.wrong = torch.zeros(images, device=processes.device)
         """For each training image, 1 if it, or its adversarial copy, was misclassified when last seen."""
         self._done = torch.zeros((), dtype=torch.int64)
-
-    def run(self) -> None:
-        """Train, resuming from the saved state if there is one."""
-        stage, context = self._stage, self._context
+        self._steps = stage.schedule.epochs * self._steps_per_epoch
         if self._file.exists():
             stored = load(self._file.read_bytes())
             for name, tensor in self._state().items():
-                tensor.copy_(stored[name])
+                tensor.copy_(stored.get(name, tensor))
+
+    def seconds_left(self) -> float:
+        """Time a few steps at each size. They change the network, so use a `Trainer` that is then thrown away."""
+        processes, seconds = self._context.processes, 0.0
+        batch = torch.arange(processes.size * self._share, device=processes.device).view(processes.size, -1)
+        for _, steps in groupby(range(int(self._done), self._steps), self._size):
+            times, own = [], list(steps)
+            for _ in range(TIMED_STEPS):
+                start = time.monotonic()
+                float(self._step(own[0], batch))
+                times.append(time.monotonic() - start)
+            seconds += len(own) * statistics.median(times)
+        return seconds
+
+    def run(self) -> None:
+        """Train, from the saved state if there is one."""
+        stage, context = self._stage, self._context
         with ExitStack() as stack:
             # One writer for the whole run: TensorBoard orders event files by name, which misorders those created within
             # the same second.
@@ -141,7 +145,7 @@ class Trainer:
 
     def _train(self, curves: SummaryWriter | None) -> None:
         stage, context, per_epoch = self._stage, self._context, self._steps_per_epoch
-        first, steps, saved = int(self._done), stage.schedule.epochs * per_epoch, time.monotonic()
+        first, steps, saved = int(self._done), self._steps, time.monotonic()
         hidden = None if context.processes.leads else True
         for step in tqdm(range(first, steps), stage.name, steps, initial=first, disable=hidden, unit="step"):
             epoch, place = divmod(step, per_epoch)
@@ -149,8 +153,8 @@ class Trainer:
                 context.reseed(stage.name, "order", epoch)
                 order = torch.randperm(len(self.wrong))[: per_epoch * context.processes.size * self._share]
                 batches = order.view(per_epoch, context.processes.size, -1).to(context.processes.device)
-            loss = self._step(step, steps, batches[place])
-            last = place + 1 == per_epoch
+            loss = self._step(step, batches[place])
+            last = (step + 1) % (per_epoch * stage.schedule.validate_every) == 0 or step + 1 == steps
             if last and not loss.isfinite():
                 raise ParameterError(f"training the {stage.name} diverged; lower the recipe's learning_rate")
             if curves and last:
@@ -162,23 +166,31 @@ class Trainer:
     def _state(self) -> dict[str, Tensor]:
         """The state needed to resume. These are the live tensors, not copies, so writing to them restores it."""
         momenta = {
-            f"momentum.{name}": self._optimiser.state[one]["momentum_buffer"]
+            f"{kind.removesuffix('_buffer')}.{name}": tensor
             for name, one in self._network.named_parameters()
+            for kind, tensor in self._optimiser.state[one].items()
         }
         weights: dict[str, Tensor] = self._network.state_dict(prefix="network.") | self.average.state_dict(
             prefix="average."
         )
-        return weights | momenta | {"wrong": self.wrong, "done": self._done}
+        return weights | momenta | {"wrong": self.wrong, "done": self._done, "collapsed": self._guard.collapsed}
 
-    def _step(self, step: int, steps: int, batch: Tensor) -> Tensor:
+    def _size(self, step: int) -> int:
+        return training_size(self._stage.schedule, self._context.recipe.input.size, step / self._steps)
+
+    def _step(self, step: int, batch: Tensor) -> Tensor:
         """Take one optimiser step. `batch` has one row of training-set indices for each process."""
         stage, context, processes = self._stage, self._context, self._context.processes
         context.reseed(stage.name, step, processes.rank)
-        rows = context.rows.training[batch[processes.rank]]
-        images, labels = augment(context.rows.images(rows), context.recipe.augmentation), context.rows.classes[rows]
-        attacked = [stage.attack(self._target, images, labels)] if stage.attack else []
-        losses, wrong = self._objective(images, labels, *attacked)
-        loss: Tensor = (losses * stage.weights[batch[processes.rank]]).mean()
+        rows = context.rows.training[own := batch[processes.rank]]
+        images = augment(context.rows.images(rows), context.recipe.augmentation, self._size(step))
+        labels, more = context.rows.classes[rows], [] if stage.anchors is None else [stage.anchors[own]]
+        if stage.attack:
+            usual = ramped(stage.attack, stage.ramp, (step + 1) / self._steps)
+            attack = self._guard.attack(usual, step, self._target, images, labels)
+            more.insert(0, attack(self._target, images, labels))
+        losses, wrong = self._objective(images, labels, *more)
+        loss: Tensor = (losses * stage.weights[own]).mean()
         self._optimiser.param_groups[0]["lr"] = learning_rate(stage.schedule, step, self._steps_per_epoch)
         self._optimiser.zero_grad()
         loss.backward()
@@ -186,7 +198,7 @@ class Trainer:
         # Syncing the BatchNorm statistics and the errors means that only rank 0's state has to be saved.
         processes.average(self._statistics)
         self.wrong[batch.flatten()] = processes.gather(wrong.float())
-        torch._foreach_lerp_(self._averaged, self._live, 1 / min(step + 1, 1 + stage.schedule.averaging * steps))
+        torch._foreach_lerp_(self._averaged, self._live, 1 / min(step + 1, 1 + stage.schedule.averaging * self._steps))
         self._done += 1
         return loss.detach()
 
@@ -194,7 +206,7 @@ class Trainer:
         context, classifier = self._context, Viewed(self.average, self._stage.view)
         rows = context.rows.validation[: None if context.processes.device.type == "cuda" else CPU_VALIDATION_IMAGES]
         images, labels = context.rows.images(rows), context.rows.classes[rows]
-        attack = PGD(Budget("l2", context.recipe.adversary.validation_norm), steps=5)
+        attack = PGD(context.recipe.adversary.threat_model, steps=5)
 
         def served(batch: Tensor) -> Tensor:
             logits: Tensor = classifier(stretch(batch))

@@ -18,6 +18,7 @@ class Run(Record, frozen=True):
     processes: int
     data: str
     """A hash of the files' names, sizes and classes."""
+    origin: str = ""
 
 
 class Started(Record, frozen=True):

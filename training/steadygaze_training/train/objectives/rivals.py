@@ -12,7 +12,7 @@ from steadygaze_training.batches import per_image
 from steadygaze_training.defence.attention import attention_shift, normalise
 from steadygaze_training.defence.loading import load_defence
 from steadygaze_training.devices import accelerated
-from steadygaze_training.train.objectives.standard import PairLoss, TrainingPair
+from steadygaze_training.train.objectives.standard import FastLoss, PairLoss, TrainingPair
 from steadygaze_training.train.recipe import Adversary, Method
 
 
@@ -50,6 +50,10 @@ class Diverging:
         return moved
 
 
+def _budget(adversary: Adversary) -> Budget:
+    return adversary.threat_model if adversary.budget else Budget("l2", adversary.start)
+
+
 def grid_masks(images: Tensor, dropped: float = 0.4) -> Tensor:
     """A mask for each image that is False on a grid of squares, with a random period and a random offset.
 
@@ -81,7 +85,7 @@ class TRADES(PairLoss):
     """TRADES (Zhang et al.): cross-entropy on the clean image, plus a KL term that keeps the copy's output close."""
 
     def attack(self, adversary: Adversary) -> Attack:
-        return Diverging(Budget("l2", adversary.start), adversary.steps)
+        return Diverging(_budget(adversary), adversary.steps)
 
     def pair_loss(self, pair: TrainingPair) -> Tensor:
         return self.classification_loss(pair.clean, pair.labels) + 6 * divergence(pair.clean, pair.adversarial)
@@ -105,7 +109,7 @@ class AdaAD(PairLoss):
     """Adaptive adversarial distillation (Huang et al.): match the teacher at the input where the two differ most."""
 
     def attack(self, adversary: Adversary) -> Attack:
-        return Diverging(Budget("l2", adversary.start), adversary.steps, self.teacher)
+        return Diverging(_budget(adversary), adversary.steps, self.teacher)
 
     def taught(self, pair: TrainingPair) -> Tensor:
         assert self.teacher
@@ -130,6 +134,7 @@ class AdaADWithIAD(AdaAD):
 
 METHODS: dict[Method, type[PairLoss]] = {
     "pairs": PairLoss,
+    "fast": FastLoss,
     "gridmask": GridMask,
     "alp": ALP,
     "trades": TRADES,

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cosine_similarity, cross_entropy
 
 from steadygaze.manifest import View
 from steadygaze_training.attacks.base import Attack, Budget, Model
 from steadygaze_training.attacks.ddn import DDN
+from steadygaze_training.attacks.gradient import PGD, NoisyFGSM
 from steadygaze_training.defence.squeezers import VIEWS, add_noise
 from steadygaze_training.devices import fast_precision
 from steadygaze_training.networks.anl import ANL
@@ -64,13 +65,17 @@ class PairLoss(Objective):
     """
 
     teacher: Model | None = None
+    anchoring = 0.0
 
     def __init__(self, network: Network, *, label_smoothing: float, view: View, noise: float, beta: float) -> None:
         super().__init__(network, label_smoothing=label_smoothing)
         self._view, self._noise, self._beta = VIEWS[view], noise, beta
 
     def attack(self, adversary: Adversary) -> Attack:
-        return DDN(Budget("l2", adversary.max_norm), adversary.steps, adversary.start)
+        if not adversary.budget:
+            return DDN(Budget("l2", adversary.max_norm), adversary.steps, adversary.start)
+        budget = adversary.threat_model
+        return PGD(budget, adversary.steps) if adversary.steps > 1 else NoisyFGSM(budget)
 
     def shown(self, images: Tensor, attacked: Tensor) -> Tensor:
         return torch.cat([images, attacked])
@@ -92,3 +97,21 @@ class PairLoss(Objective):
                 before, after = network.neck.attention(trunk.flatten(2).transpose(1, 2)).float().chunk(2)
                 loss = loss + self._beta * ((before - after).square().sum((1, 2)) + 1e-8).sqrt()
         return loss, adversarial.argmax(1) != labels
+
+
+class FastLoss(PairLoss):
+    """Cross-entropy on the adversarial copy alone, which halves the work of a step.
+
+    With `anchors`, the copy's embedding is also pulled towards the one that the pretrained network gave the clean
+    image. That tells far more of an image than its class does, so that a few thousand photos go further. `anchors` is
+    (N, 2, width): the training images' mean embedding, and the image's own.
+    """
+
+    def forward(self, images: Tensor, labels: Tensor, attacked: Tensor, *anchors: Tensor) -> tuple[Tensor, Tensor]:
+        with mixed_precision(images):
+            embedding = self.network.embed(self.network.features(self._view(attacked)))
+            logits = self.network.head(embedding)
+        loss = self.classification_loss(logits, labels)
+        for mean, own in (one.unbind(1) for one in anchors):
+            loss = loss + self.anchoring * (1 - cosine_similarity(embedding.float() - mean, own - mean))
+        return loss, logits.argmax(1) != labels
