@@ -3,15 +3,11 @@
 import argparse
 import time
 from collections.abc import Sequence
-from functools import partial
 from io import BytesIO
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
-from torch.nn.functional import one_hot
 
 from benchmarks.memory import ask
 from benchmarks.photo_attacks import encode
@@ -19,21 +15,13 @@ from benchmarks.photos import percent
 from benchmarks.servers import machine, print_header, print_row, running, without_memory
 from steadygaze import Classification
 from steadygaze.bundles.bundle import Bundle
-from steadygaze.bundles.offline import read_all
-from steadygaze.defaults import UNSURE_RATE
 from steadygaze.imaging.folders import find_images, find_labelled_images
-from steadygaze.inference.verdict import Judge
-from steadygaze.sureness import least_sure
-from steadygaze_training.attacks.adaptive import AdaptiveAttack
-from steadygaze_training.attacks.base import Budget, craft
-from steadygaze_training.batches import to_pixels
 from steadygaze_training.evaluation.sample import Sample
-from steadygaze_training.evaluation.target import Target
 from steadygaze_training.importing.labels import folder_aliases
 
 PARTS = ("parts", "unsure")
 EACH, SIDE = 60, 299
-CLEAN, ATTACKED = 2000, 200
+CLEAN = 2000
 
 
 def composed(photos: Sequence[Image.Image], scenes: Sequence[Image.Image]) -> dict[str, list[bytes]]:
@@ -81,33 +69,6 @@ def parts(report: Path) -> None:
                 print_row(name, most, *np.sum(rows, 0), f"{rate:.0f}")
 
 
-def attacked_to_be_sure(bundle: Bundle, sample: Sample) -> list[bytes]:
-    """The adaptive attack, which here goes on until the wrong answer is sure as well."""
-    target, least = Target(bundle, "cpu"), least_sure(bundle.calibration.sureness["cpu"], UNSURE_RATE)
-    alarm = Judge(bundle, "cpu").threshold(target.false_alarm_rate, "native")
-    images, truth = sample.tensors(torch.device("cpu"))
-
-    def goal(label: Tensor, logits: Tensor, views: Tensor, score: Tensor) -> Tensor:
-        mean = (logits.softmax(1) + views.sum(1)) / (1 + views.shape[1])
-        doubt = least.agreement - (mean * (mean + 1e-30).log()).sum(1)
-        handicap = least.lead * one_hot(label, logits.shape[1])
-        return torch.column_stack([logits + handicap, torch.maximum(score - alarm, doubt)])
-
-    def served(label: Tensor, batch: Tensor) -> Tensor:
-        reading = read_all(target.runner, to_pixels(batch))
-        outputs = np.log(reading.probabilities.clip(1e-30)), reading.view_probabilities, reading.score
-        return goal(label, *map(torch.from_numpy, outputs))
-
-    def differentiable(label: Tensor, batch: Tensor) -> Tensor:
-        found = target.defence.analyse(batch)
-        return goal(label, found.logits, found.view_logits.softmax(2), target.defence.detector(found.signals))
-
-    for label in truth.unique():
-        attack, chosen = AdaptiveAttack(Budget("l2", 0.5), partial(served, label), 20), truth == label
-        images[chosen] = craft(attack, partial(differentiable, label), images[chosen], truth[chosen])
-    return list(map(encode, to_pixels(images)))
-
-
 def print_sureness(name: str, answers: Sequence[Classification], truth: Sequence[int] = ()) -> None:
     unsure, flagged = np.array([(one.unsure, one.flag.flagged) for one in answers]).T
     through = (np.array([one.class_index for one in answers]) != truth) & ~flagged if len(truth) else None
@@ -124,11 +85,6 @@ def unsure(report: Path, cifar10: Path) -> None:
         with running(without_memory(name)) as server:
             print_sureness(f"`{name}`: its own classes", ask(server.url, sample.images.paths), sample.truth)
             print_sureness(f"`{name}`: everyday photos", ask(server.url, everyday))
-            if bundle.manifest.members:
-                few = Sample.draw(data, bundle.manifest.labels, bundle.manifest.input, limit=ATTACKED, seed=0)
-                print_sureness(
-                    f"`{name}`: adaptive attack", ask(server.url, attacked_to_be_sure(bundle, few)), few.truth
-                )
 
 
 def main() -> None:
@@ -137,7 +93,6 @@ def main() -> None:
     parser.add_argument("--cifar10", type=Path, required=True, help="with test/")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     given = parser.parse_args()
-    torch.manual_seed(0)
     print(machine())
     if "parts" in given.only:
         parts(given.sets / "report")

@@ -179,6 +179,8 @@ class Manifest(Record, frozen=True):
     flag: FlagRule
     memory_radius: float | None = Field(default=None, ge=0, lt=0.5)
     """The share of two sketches' bits up to which their images are near copies. None is the usual one, and 0 is off."""
+    lead_per_gain: PositiveFloat | None = _optional()
+    """To be sure of a dark image, the model must lead by this many more logits for each unit of the stretch's gain."""
     provenance: Provenance
     files: dict[FileName, str] = {}
     """The SHA-256 of every other file in the bundle."""

@@ -10,16 +10,19 @@ from steadygaze.bundles.bundle import Bundle
 from steadygaze.bundles.card import calibration_line
 from steadygaze.bundles.offline import checked_runner, read_all
 from steadygaze.bundles.writing import seal, staged
-from steadygaze.defaults import CALIBRATED, Calibrated
+from steadygaze.defaults import CALIBRATED, UNSURE_RATE, Calibrated
 from steadygaze.errors import DataError
+from steadygaze.imaging.decode import Pixels
 from steadygaze.imaging.folders import ImageSet, find_images
 from steadygaze.manifest import ARRIVALS, CALIBRATION_FILE, CARD_FILE, Arrival, Calibration, Device, Manifest, Sureness
 from steadygaze.memory.radius import describe_radius, radius_for
 from steadygaze.p_values import images_needed, rate_spread, usable_rate
-from steadygaze.runtime.runners import Runner
-from steadygaze.sureness import sureness_of
+from steadygaze.runtime.runners import Reading, Runner
+from steadygaze.sureness import excess_gain, is_unsure, least_sure, sureness_of
 
-MOST_FOR_SURENESS = 500
+MOST_FOR_SURENESS = 2000
+DARKNESS, UNSURE_OF_DARK = 0.3, 0.25
+"""The lead that dark images need is set so that this share of the images, darkened by this factor, is unsure."""
 FEWEST_ALONE = 40
 """For `unsure` or the memory without the flag, which has a limit of its own."""
 
@@ -67,12 +70,32 @@ def clean_scores(runners: Mapping[Device, Runner], images: ImageSet) -> dict[Dev
     return scores
 
 
-def clean_sureness(runners: Mapping[Device, Runner], images: ImageSet) -> dict[Device, list[Sureness]]:
-    chosen, found = images.take(np.random.default_rng(0).permutation(len(images))[:MOST_FOR_SURENESS]), {}
-    for device, runner in runners.items():
-        reading = read_all(runner, *chosen.inputs, title=f"measuring how sure the {device} graph is")
-        found[device] = list(map(sureness_of, reading.probabilities, reading.view_probabilities))
-    return found
+def _sureness(reading: Reading, lead_per_gain: float | None) -> list[Sureness]:
+    rows = zip(reading.probabilities, reading.view_probabilities, reading.gain, strict=True)
+    return [sureness_of(*row, lead_per_gain) for row in rows]
+
+
+def _some(images: ImageSet) -> tuple[Pixels, ...]:
+    return images.take(np.random.default_rng(0).permutation(len(images))[:MOST_FOR_SURENESS]).inputs
+
+
+def clean_sureness(
+    runners: Mapping[Device, Runner], images: ImageSet, lead_per_gain: float | None
+) -> dict[Device, list[Sureness]]:
+    inputs = _some(images)
+    return {
+        device: _sureness(read_all(runner, *inputs, title=f"measuring how sure the {device} graph is"), lead_per_gain)
+        for device, runner in runners.items()
+    }
+
+
+def dark_lead_per_gain(runner: Runner, images: ImageSet) -> float | None:
+    """None if enough of the darkened images are unsure as it is."""
+    inputs = _some(images)
+    least = least_sure(_sureness(read_all(runner, *inputs), None), UNSURE_RATE)
+    dark = read_all(runner, *((DARKNESS * pixels).round().astype(np.uint8) for pixels in inputs), title="dark copies")
+    spare = [0 if is_unsure(one, least, False) else one.lead - least.lead for one in _sureness(dark, None)]
+    return round(float(np.quantile(spare / excess_gain(dark.gain).clip(0.1), UNSURE_OF_DARK)), 3) or None
 
 
 def describe_rate(arrival: Arrival, images: int, false_alarm_rate: float) -> str:
@@ -126,7 +149,8 @@ def calibrate(
         if "flag" in only:
             manifest, calibration = _with_flag(bundle, runners, images, rate)
         if "unsure" in only:
-            calibration = calibration.model_copy(update={"sureness": clean_sureness(runners, images)})
+            sureness = clean_sureness(runners, images, manifest.lead_per_gain)
+            calibration = calibration.model_copy(update={"sureness": sureness})
             log.info("These images now set `unsure`, so they should all show the model's classes.")
         if "memory" in only:
             manifest = manifest.model_copy(update={"memory_radius": (radius := radius_for(images.pixels))})

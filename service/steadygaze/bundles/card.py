@@ -33,7 +33,7 @@ LIMITS = """\
 - The flag is an alarm, not a guarantee. An attacker who knows the flag can stay under it.
 - The false-alarm rate holds on average, for images like the calibration images. For other images, run
   `steadygaze calibrate`.
-- Every image gets one of the labels, even if it shows none of them.
+- Every image gets one of the labels, even if it shows none of them. Only some such answers are marked `unsure`.
 - The heatmap shows where the evidence for the label lay. It does not show where an image was changed."""
 
 
@@ -55,7 +55,8 @@ def model_card(manifest: Manifest, calibration: Calibration) -> str:
         (
             DOUBTED if manifest.members and manifest.defence == "preprocessing_only" else DEFENCES[manifest.defence]
         ).format(view=manifest.view)
-        + " A flagged image gets the label of the purified view." * bool(manifest.flagged_view),
+        + " A flagged image gets the label of the purified view." * bool(manifest.flagged_view)
+        + f" The first member answers alone if it leads by {manifest.clear_lead} logits." * bool(manifest.clear_lead),
         "",
         "## Networks",
         "",

@@ -4,11 +4,11 @@ from steadygaze.bundles.bundle import Bundle
 from steadygaze.defaults import UNSURE_RATE
 from steadygaze.imaging.decode import Picture
 from steadygaze.inference.whole import Judged
-from steadygaze.manifest import Arrival, Device
+from steadygaze.manifest import Arrival, Device, Sureness
 from steadygaze.p_values import CleanScores
 from steadygaze.runtime.runners import Reading
 from steadygaze.schemas import Flag, Kind, Reason
-from steadygaze.sureness import least_sure, sureness_of
+from steadygaze.sureness import is_unsure, least_sure, sureness_of
 
 REASONS: tuple[Reason, ...] = ("pixels", "attention")
 """In the order of the graph's `reason_scores`."""
@@ -75,10 +75,10 @@ class Judge:
         place = self._rule.views.index(view)
         return reading._replace(probabilities=reading.view_probabilities[place], heatmap=reading.view_heatmaps[place])
 
+    def sureness(self, deciding: Reading) -> Sureness:
+        shares = deciding.probabilities, deciding.view_probabilities
+        return sureness_of(*shares, deciding.gain, self._manifest.lead_per_gain)
+
     def judged(self, picture: Picture, deciding: Reading, flag: Flag) -> Judged:
-        unsure = None
-        if least := self._least_sure:
-            lead, agreement = sureness_of(deciding.probabilities, deciding.view_probabilities)
-            # In a flagged image, the sentinel's dissent is a sign of the attack, and casts no doubt on the label.
-            unsure = lead < least.lead or (agreement < least.agreement and not flag.flagged)
+        unsure = is_unsure(self.sureness(deciding), self._least_sure, flag.flagged) if self._least_sure else None
         return Judged(picture, deciding, flag, unsure)

@@ -60,14 +60,15 @@ class Reading(NamedTuple):
     attenuation: Floats
     reason_scores: Floats
     """(2,): the score from the residual network's signals alone, and from the views' alone."""
+    gain: Floats
+    """By how much the contrast stretch has multiplied the image's range, and so any perturbation of it."""
 
     @classmethod
     def of(cls, outputs: Sequence[Floats]) -> "Reading":
-        """A graph with the three-view flag has no `reason_scores`, because all of its score is from the views."""
-        if len(outputs) < len(cls._fields):
-            score = outputs[cls._fields.index("score")]
-            outputs = [*outputs, np.stack([np.full_like(score, NO_EVIDENCE), score], 1)]
-        return cls(*outputs)
+        """Some graphs lack the last outputs. All of a three-view flag's score is from the views."""
+        score, missing = outputs[cls._fields.index("score")], len(cls._fields) - len(outputs)
+        reasons = [np.stack([np.full_like(score, NO_EVIDENCE), score], 1)] if missing > 1 else []
+        return cls(*outputs, *reasons, *([np.ones_like(score)] if missing else []))
 
     def row(self, index: int) -> "Reading":
         return Reading(*(output[index] for output in self))

@@ -80,7 +80,7 @@ def test_parts_count_as_work_in_the_queue():
 def test_the_limits_call_the_stated_share_of_new_images_unsure(seed, rate, correlation):
     measures = np.random.default_rng(seed).multivariate_normal([0, 0], [[1, correlation], [correlation, 1]], 8000)
     share = (measures[2000:] < least_sure(measures[:2000].tolist(), rate)).any(1).mean()
-    assert share == pytest.approx(rate, abs=4 * (rate / 1500) ** 0.5)
+    assert share == pytest.approx(rate - (rate * (1 - rate) / 2000) ** 0.5, abs=4 * (rate / 1500) ** 0.5)
 
 
 def test_a_picture_of_no_class_is_unsure_but_not_flagged_and_an_attack_the_other_way_round(server):

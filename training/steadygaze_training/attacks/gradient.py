@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from steadygaze_training.attacks.base import Budget, Model
+from steadygaze_training.attacks.base import Budget, Model, lead
+from steadygaze_training.batches import per_image
 
 
 def loss_gradient(model: Model, images: Tensor, labels: Tensor) -> Tensor:
@@ -65,3 +66,30 @@ class PGD:
             direction = self.budget.steepest(loss_gradient(model, moved, labels))
             moved = self.budget.project(images, moved + 2.5 * radius / self.steps * direction)
         return moved
+
+
+@dataclass(frozen=True)
+class Convincing:
+    """Makes a wrong class lead all the others by as much as it can, trying each of the likeliest wrong classes."""
+
+    budget: Budget
+    steps: int = 20
+    rivals: int = 3
+
+    def __str__(self) -> str:
+        return f"Largest wrong lead-{self.steps}, {self.budget}"
+
+    def __call__(self, model: Model, images: Tensor, labels: Tensor) -> Tensor:
+        others = model(images).scatter(1, labels[:, None], -torch.inf)
+        best, longest = images, images.new_full((len(images),), -torch.inf)
+        for rival in others.topk(min(self.rivals, others.shape[1] - 1)).indices.T:
+            moved = images
+            for step in range(self.steps + 1):
+                with torch.enable_grad():
+                    ahead = lead(model(moved := moved.detach().requires_grad_()), rival)
+                    (gradient,) = torch.autograd.grad(ahead.sum(), moved)
+                best = torch.where(per_image(ahead > longest), moved.detach(), best)
+                longest = longest.maximum(ahead.detach())
+                length = self.budget.radius * 0.7 * (1.05 - step / self.steps)
+                moved = self.budget.project(images, moved.detach() + length * self.budget.steepest(gradient))
+        return best

@@ -18,7 +18,7 @@ from steadygaze_training.defence.detector import Detector, FusedDetector
 from steadygaze_training.defence.residual import ResidualNetwork
 from steadygaze_training.defence.signal_names import THREE_VIEW_SIGNALS
 from steadygaze_training.defence.signals import fused_signals, three_view_signals
-from steadygaze_training.defence.squeezers import VIEWS, Purifier, reframed, stretch
+from steadygaze_training.defence.squeezers import VIEWS, Purifier, reframed, stretch, stretching
 from steadygaze_training.networks.base import BaseNetwork
 from steadygaze_training.networks.ensemble import Ensemble
 
@@ -74,6 +74,9 @@ class Defence(nn.Module, ABC):
 
     def prepared(self, images: Tensor) -> Tensor:
         return stretch(images) if self.stretches else images
+
+    def gain(self, images: Tensor) -> Tensor:
+        return 1 + self.stretches * stretching(images)[0][:, 0, 0, 0]
 
     def sentinel_logits(self, images: Tensor) -> Tensor:
         """The sentinel's logits for the raw view, as served. Attacks on the sentinel use these."""
@@ -134,6 +137,7 @@ class Defence(nn.Module, ABC):
         # A network is as confident on a blank image as on any other, so the logits are scaled down at low contrast.
         contrast = (images - images.mean((2, 3), keepdim=True)).square().mean((1, 2, 3)).sqrt()
         evidence = (contrast / FAINT_CONTRAST).clamp(1e-2, 1.0)[:, None]
+        reasons = [detector.reason_scores(analysis.signals)] if isinstance(detector, FusedDetector) else []
         return (
             (analysis.logits * evidence).softmax(1),
             analysis.heatmap,
@@ -142,7 +146,8 @@ class Defence(nn.Module, ABC):
             detector(analysis.signals),
             analysis.shift,
             analysis.attenuation,
-            *([detector.reason_scores(analysis.signals)] if isinstance(detector, FusedDetector) else []),
+            *reasons,
+            *([self.gain(images)] if reasons and self.stretches else []),
         )
 
 

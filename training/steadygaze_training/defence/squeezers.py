@@ -68,22 +68,27 @@ def non_local_means(images: Tensor, *, reach: int = 3, strength: float = 0.06) -
     return total / weights
 
 
-def stretch(images: Tensor) -> Tensor:
-    """Stretch a dark or washed-out image's contrast so that its range is `STRETCH_RANGE`. Leave others unchanged.
-
-    The gain is at most `STRETCH_MAX_GAIN`. The range is measured between percentiles, so that one bright spot does not
-    hide the darkness around it.
-    """
+def stretching(images: Tensor) -> tuple[Tensor, Tensor]:
+    """The gain minus 1, and the pivot, of `stretch`. Each is (N, 1, 1, 1)."""
     step = max(1, images.shape[-1] // 32)
     sample = images[:, :, ::step, ::step].flatten(2)
     tail = max(1, round(STRETCH_TAIL * sample.shape[-1]))
     low = sample.amin(1).topk(tail, largest=False).values[:, -1]
     high = sample.amax(1).topk(tail).values[:, -1]
     extent = (high - low).clamp(STRETCH_RANGE / STRETCH_MAX_GAIN, STRETCH_RANGE)
-    extra_gain = ((STRETCH_RANGE - extent) / extent).view(-1, 1, 1, 1)
     # The pivot is the value that the stretch leaves unchanged. It divides the range in the ratio of the room below and
     # above it, so that the stretched range still fits in [0, 1].
-    pivot = (low / (low + 1 - high).clamp_min(1e-3)).view(-1, 1, 1, 1)
+    pivot = low / (low + 1 - high).clamp_min(1e-3)
+    return ((STRETCH_RANGE - extent) / extent).view(-1, 1, 1, 1), pivot.view(-1, 1, 1, 1)
+
+
+def stretch(images: Tensor) -> Tensor:
+    """Stretch a dark or washed-out image's contrast so that its range is `STRETCH_RANGE`. Leave others unchanged.
+
+    The gain is at most `STRETCH_MAX_GAIN`. The range is measured between percentiles, so that one bright spot does not
+    hide the darkness around it.
+    """
+    extra_gain, pivot = stretching(images)
     return (images + extra_gain * (images - pivot)).clamp(0, 1)
 
 

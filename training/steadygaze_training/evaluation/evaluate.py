@@ -9,6 +9,7 @@ from steadygaze.errors import ParameterError
 from steadygaze_training.attacks.patches import Patches
 from steadygaze_training.choices import GROUPS, Group
 from steadygaze_training.evaluation import sections
+from steadygaze_training.evaluation.abstaining import abstaining
 from steadygaze_training.evaluation.cost import hardware
 from steadygaze_training.evaluation.plan import Effort, Plan
 from steadygaze_training.evaluation.sample import Sample
@@ -60,6 +61,7 @@ def evaluate(
         *([searches(served, sample, effort, surrogates, out / TRIALS_FOLDER, seed)] if effort.searched else []),
         sections.harmless(summary, rate),
         *sections.detection(summary, rate),
+        *abstaining(summary, served),
         *sections.sweeps(summary, effort.steps),
         sections.parts(summary, served, sample),
         sections.cost(served, sample),

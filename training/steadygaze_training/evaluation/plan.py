@@ -8,6 +8,8 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
+from steadygaze.bundles.calibration import DARKNESS
+from steadygaze.defaults import UNSURE_RATE
 from steadygaze.errors import NoGradientsError
 from steadygaze.manifest import VIEW_NAMES
 from steadygaze_training.attacks.adaptive import AdaptiveAttack
@@ -17,7 +19,7 @@ from steadygaze_training.attacks.by_name import papers_iterated, papers_nine
 from steadygaze_training.attacks.carlini_wagner import CarliniWagner
 from steadygaze_training.attacks.ddn import MinimalDDN
 from steadygaze_training.attacks.deepfool import DeepFool
-from steadygaze_training.attacks.gradient import FGSM, PGD
+from steadygaze_training.attacks.gradient import FGSM, PGD, Convincing
 from steadygaze_training.attacks.iterative import MIFGSM
 from steadygaze_training.attacks.patches import CrossedPatches, Patches, patch_budget
 from steadygaze_training.batches import to_images, to_pixels
@@ -32,7 +34,6 @@ from steadygaze_training.networks.ensemble import Ensemble
 from steadygaze_training.size_profiles import profile_for
 
 HUGE = Budget("linf", 64 / 255)
-DARKNESS = 0.3
 BUDGET_FACTORS = (0.25, 0.5, 1, 2, 4)
 CLEAN = "Clean"
 
@@ -85,8 +86,12 @@ class Effort:
         return replace(self, images=images, few=min(self.few, images), autoattack=min(self.autoattack, images))
 
 
-def _scaled(gain: float, noise: float, images: Tensor) -> Tensor:
-    return squeeze_bits(add_noise(gain * images, noise / 255), 8)
+def _noisy(noise: float, images: Tensor) -> Tensor:
+    return squeeze_bits(add_noise(images, noise / 255), 8)
+
+
+def darkened(images: Tensor) -> Tensor:
+    return squeeze_bits(DARKNESS * images, 8)
 
 
 def _as_jpeg(images: Tensor) -> Tensor:
@@ -125,9 +130,9 @@ class Plan:
     def _harmless(self) -> Iterator[Trial]:
         changes: dict[str, Callable[[Tensor], Tensor]] = {
             "Saved as JPEG of quality 75": _as_jpeg,
-            "Gaussian noise of 3 levels": partial(_scaled, 1, 3),
-            "Gaussian noise of 8 levels": partial(_scaled, 1, 8),
-            f"Darkened ×{DARKNESS}": partial(_scaled, DARKNESS, 0),
+            "Gaussian noise of 3 levels": partial(_noisy, 3),
+            "Gaussian noise of 8 levels": partial(_noisy, 8),
+            f"Darkened ×{DARKNESS}": darkened,
         }
         clean = Trial(
             "harmless",
@@ -199,7 +204,16 @@ class Plan:
         evader = AdaptiveAttack(budget, served.logits_and_alarm, 2 * steps)
         yield evading(f"the label and the flag, sent for the {served.laxest} calibration", evader, few=False)
         dark = evading(f"the image darkened ×{DARKNESS}", replace(evader, steps=steps))
-        yield replace(dark, prepare=partial(_scaled, DARKNESS, 0), comparable=False)
+        yield replace(dark, prepare=darkened, comparable=False)
+        if least := served.least_sure(UNSURE_RATE):
+            differentiable, judged = served.aimed_at(least)
+            for trial in (
+                evading("the label, the flag and unsure", replace(evader, served=judged), differentiable, few=False),
+                replace(self._white_box(Convincing(budget, steps)), spares_wrong=False),
+            ):
+                yield trial
+                aim = f"{trial.aim}, darkened ×{DARKNESS}"
+                yield replace(trial, aim=aim, images=self._effort.few, prepare=darkened, comparable=False)
         # An image of twice the side has four times the pixels, so the same change per pixel has twice the L2 norm.
         wider = replace(budget, radius=budget.radius * (2 if budget.norm == "l2" else 1))
         evader = AdaptiveAttack(wider, behind_scaling(served.logits_and_alarm, self._size), steps)

@@ -12,13 +12,14 @@ import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from steadygaze.bundles.calibration import DARKNESS
 from steadygaze_training.atomic_write import write_whole
 from steadygaze_training.attacks.base import Budget, craft
 from steadygaze_training.attacks.shaped import ShapedPGD
 from steadygaze_training.batches import to_images, to_pixels
 from steadygaze_training.devices import torch_device
 from steadygaze_training.evaluation.code_digest import code_digest
-from steadygaze_training.evaluation.plan import DARKNESS, Effort
+from steadygaze_training.evaluation.plan import Effort
 from steadygaze_training.evaluation.sample import Sample
 from steadygaze_training.evaluation.surrogates import Surrogate
 from steadygaze_training.evaluation.target import Target

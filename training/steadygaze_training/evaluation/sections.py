@@ -67,6 +67,7 @@ def _attack_row(trial: Trial, outcome: Outcome, clean: Outcome) -> Row:
         "made_on": trial.aim,
         "that_model_right": Share.where(outcome.own_label == outcome.truth),
         "label_right": Share.where(~outcome.wrong),
+        "both_right": Share.where(~outcome.wrong & (outcome.own_label == outcome.truth)),
         "wrong_and_unflagged": Share.where(outcome.through),
         "flagged_of_successful": Share.where(answers.flagged[was_right & outcome.wrong]),
         "flagged_of_failed": Share.where(answers.flagged[was_right & ~outcome.wrong & (outcome.l2 > 0)]),

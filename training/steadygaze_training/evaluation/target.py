@@ -17,9 +17,10 @@ from steadygaze.imaging.convert import as_file
 from steadygaze.imaging.decode import Pixels, decode
 from steadygaze.imaging.framing import inputs_of
 from steadygaze.inference.verdict import Judge
-from steadygaze.manifest import Arrival
+from steadygaze.manifest import Arrival, Sureness
 from steadygaze.runtime.devices import open_on
 from steadygaze.runtime.runners import Floats, open_runner
+from steadygaze.sureness import TINY, excess_gain, least_sure
 from steadygaze_training.attacks.base import Model
 from steadygaze_training.batches import Classes, to_pixels
 from steadygaze_training.defence.loading import load_defence, load_members
@@ -27,8 +28,11 @@ from steadygaze_training.defence.model import Defence
 from steadygaze_training.defence.squeezers import reframed
 from steadygaze_training.devices import accelerated
 from steadygaze_training.evaluation.resizing import border_for
+from steadygaze_training.networks.ensemble import margin
 
 Mask = NDArray[np.bool_]
+AGREEMENT_WEIGHT = 5
+"""Brings an entropy to about the scale of a logit."""
 
 
 class ServedResults(NamedTuple):
@@ -48,6 +52,9 @@ class ServedResults(NamedTuple):
     Each of the smoothed and squeezed views is compared with the raw one.
     """
     heatmap: Floats
+    lead: Floats
+    agreement: Floats
+    """`lead` and `agreement` are the measures of sureness."""
 
 
 class Target:
@@ -102,6 +109,7 @@ class Target:
         rate, views = self.false_alarm_rate, reading.view_probabilities
         flags = [self._judge.flag(reading.row(index), arrival, rate) for index, arrival in enumerate(arrivals)]
         decided = [self._judge.decided(reading.row(index), flag) for index, flag in enumerate(flags)]
+        lead, agreement = np.array([self._judge.sureness(one) for one in decided], np.float32).T
         return ServedResults(
             label=np.array([one.probabilities.argmax() for one in decided]),
             unflagged_label=reading.probabilities.argmax(1),
@@ -112,7 +120,13 @@ class Target:
             score=np.nan_to_num(reading.score, nan=1e30),
             squeezing=np.abs(views[:, 1:] - views[:, :1]).sum(2).max(1),
             heatmap=np.stack([one.heatmap for one in decided]),
+            lead=lead,
+            agreement=agreement,
         )
+
+    def least_sure(self, unsure_rate: float) -> Sureness | None:
+        calibration = (self.bundle.calibration.sureness or {}).get(self.device)
+        return least_sure(calibration, unsure_rate) if calibration else None
 
     def logits(self, images: Tensor) -> Tensor:
         """The graph's log-probabilities, which is all that a black-box attacker can see. They have no gradient."""
@@ -135,3 +149,26 @@ class Target:
         """Like `logits_and_alarm`, but computed in PyTorch, so that it has a gradient."""
         analysis = self.defence.analyse(images)
         return torch.column_stack([analysis.logits, self.defence.detector(analysis.signals) - self._alarm])
+
+    def aimed_at(self, least: Sureness) -> tuple[Model, Model]:
+        """`differentiable` and `logits_and_alarm`, with an alarm that also sounds for an answer that is unsure."""
+        lead_per_gain = self.bundle.manifest.lead_per_gain or 0
+
+        def columns(logits: Tensor, views: Tensor, score: Tensor, gain: Tensor) -> Tensor:
+            mean = (logits.softmax(1) + views.sum(1)) / (1 + views.shape[1])
+            doubt = AGREEMENT_WEIGHT * (least.agreement - (mean * (mean + TINY).log()).sum(1))
+            short = least.lead + lead_per_gain * excess_gain(gain) - margin(logits)
+            return torch.column_stack([logits, torch.stack([score - self._alarm, doubt, short]).amax(0)])
+
+        def differentiable(images: Tensor) -> Tensor:
+            found, defence = self.defence.analyse(images), self.defence
+            return columns(
+                found.logits, found.view_logits.softmax(2), defence.detector(found.signals), defence.gain(images)
+            )
+
+        def served(images: Tensor) -> Tensor:
+            read = read_all(self.runner, *self.inputs(to_pixels(images)))
+            outputs = np.log(read.probabilities.clip(TINY)), read.view_probabilities, read.score, read.gain
+            return columns(*(torch.from_numpy(one).to(images) for one in outputs))
+
+        return differentiable, served

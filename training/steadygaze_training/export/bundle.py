@@ -8,7 +8,7 @@ from pathlib import Path
 import onnxruntime
 from safetensors.numpy import save
 
-from steadygaze.bundles.calibration import clean_scores, clean_sureness, describe_rate
+from steadygaze.bundles.calibration import clean_scores, clean_sureness, dark_lead_per_gain, describe_rate
 from steadygaze.bundles.offline import offline_runner
 from steadygaze.bundles.replay import record_replay
 from steadygaze.bundles.writing import seal, staged
@@ -60,9 +60,10 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
                 (folder / graph.factors).write_bytes(save({**candidate.factors}))
         record_replay(folder, runners, size, plan.second_input)
         log.info("calibrating the flag on %d images", len(split.calibration))
+        lead_per_gain = dark_lead_per_gain(runners["cpu"], split.of_the_classes) if plan.stretch else None
         calibration = Calibration(
             scores=clean_scores(runners, split.calibration),
-            sureness=clean_sureness(runners, split.of_the_classes),
+            sureness=clean_sureness(runners, split.of_the_classes, lead_per_gain),
             fitted_on=sorted([*split.fit.fingerprints, *(split.harmless.fingerprints if split.harmless else ())]),
             calibrated_on=sorted(split.calibration.fingerprints),
         )
@@ -85,6 +86,7 @@ def export(plan: ExportPlan, out: Path, *, overwrite: bool = False) -> None:
                 shift_threshold=detector.shift_threshold,
             ),
             memory_radius=(radius := radius_for(split.calibration.pixels)),
+            lead_per_gain=lead_per_gain,
             provenance=Provenance(
                 created=datetime.now(UTC).date().isoformat(),
                 versions={name: version(name) for name in libraries} | {"onnxruntime": onnxruntime.__version__},

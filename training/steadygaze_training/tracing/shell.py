@@ -102,7 +102,8 @@ def trace_shell(design: Design) -> ir.Model:
         return outputs
 
     pixels = [torch.zeros(2, size, size, 3, dtype=torch.uint8) for size in sizes]
-    names = {"input_names": [*INPUTS[: len(sizes)], *weights], "output_names": [*Reading._fields, *inner]}
+    fields = [field for field in Reading._fields if field != "gain" or design.stretch]
+    names = {"input_names": [*INPUTS[: len(sizes)], *weights], "output_names": [*fields, *inner]}
     model = to_onnx(
         Traced(run, defence), [*pixels, *(one.clone() for one in weights.values())], batched=len(sizes), **names
     )
