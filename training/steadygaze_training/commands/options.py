@@ -76,6 +76,8 @@ def train(parser: ArgumentParser) -> None:
     add_budget(parser, "the recipe's")
     add("--from", dest="origin", metavar="SOURCE", help="the model to start from: a bundle, or any that protect takes")
     add("--unlabelled", type=Path, nargs="+", default=[], metavar="DIR", help="photos for that model to label")
+    add("--photos", type=Path, nargs="+", default=[], metavar="DIR", help="more images to calibrate the flag on")
+    add_notes(parser)
     add_device(parser)
     add_seed(parser)
     _add_model_options(parser, "", "the model of --from", "These are as for protect.")

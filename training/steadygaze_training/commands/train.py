@@ -6,6 +6,7 @@ from dataclasses import replace
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from steadygaze.errors import ParameterError
+from steadygaze.imaging.folders import find_images
 from steadygaze_training.commands.budget import budget_from
 from steadygaze_training.commands.source import source_from
 from steadygaze_training.importing.labels import read_labels
@@ -30,6 +31,15 @@ def run(arguments: Namespace) -> None:
     recipe = Recipe.load(arguments.recipe, epochs=arguments.epochs)
     if arguments.norm or arguments.budget:
         recipe = recipe.against(budget_from(arguments, recipe.adversary.threat_model))
+    photos = find_images(arguments.photos) if arguments.photos else ()
     with logging_redirect_tqdm():
         material = Material(arguments.data, _origin(arguments), arguments.unlabelled)
-        train(recipe, material, arguments.out, seed=arguments.seed, overwrite=arguments.overwrite)
+        train(
+            recipe,
+            material,
+            arguments.out,
+            seed=arguments.seed,
+            overwrite=arguments.overwrite,
+            photos=photos,
+            notes=arguments.notes or "",
+        )

@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
 from steadygaze_training.batches import per_image
-from steadygaze_training.defence.squeezers import stretch
+from steadygaze_training.defence.squeezers import squeeze_bits, stretch, stretching
 from steadygaze_training.train.recipe import Augmentation
+
+DARKENING = 0.25, 0.6
 
 
 def _uniform(images: Tensor, low: float, high: float) -> Tensor:
@@ -51,3 +53,10 @@ def sometimes(images: Tensor, changes: Sequence[Callable[[Tensor], Tensor]], sha
     for number, change in enumerate(changes):
         mixed = torch.where(lot == number, change(images), mixed)
     return mixed
+
+
+def darken_some(images: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """Give some images the coarse levels that a dark upload has after the stretch. Also return each one's gain."""
+    dark = per_image(_uniform(images, 0, 1) < share)
+    dim = torch.where(dark, squeeze_bits(images * per_image(_uniform(images, *DARKENING)), 8), images)
+    return stretch(dim), 1 + stretching(dim)[0]

@@ -34,6 +34,8 @@ class Augmentation(Record, frozen=True):
     cutout: Proportion = 0
     lighting: Proportion = 0
     noise: Proportion = 0.04
+    darkness: Proportion = 0
+    """The share of the members' images that are darkened, and whose perturbation the stretch then amplifies."""
 
 
 class Schedule(Record, frozen=True):
@@ -47,6 +49,7 @@ class Schedule(Record, frozen=True):
     optimiser: Literal["sgd", "adamw"] = "sgd"
     scales: list[Annotated[float, Field(gt=0, le=1)]] = Field([1], min_length=1)
     """The training images' sizes in turn, as shares of the input size. Each lasts for the same number of steps."""
+    weight_perturbation: NonNegativeFloat = 0
     validate_every: PositiveInt = 1
 
 

@@ -1,6 +1,7 @@
 """A whole training run: train the sentinel, train the boosted members, and export the bundle."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from steadygaze.bundles.writing import check_replaceable
@@ -17,7 +18,16 @@ from steadygaze_training.train.workspace import Workspace
 log = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, material: Material, out: Path, *, seed: int = 0, overwrite: bool = False) -> None:
+def train(
+    recipe: Recipe,
+    material: Material,
+    out: Path,
+    *,
+    seed: int = 0,
+    overwrite: bool = False,
+    photos: Sequence[Path] = (),
+    notes: str = "",
+) -> None:
     """Train, and write the bundle `out`. If the run is killed, the same call resumes from the last saved step."""
     out = out.resolve()
     workspace = Workspace(out)
@@ -35,7 +45,9 @@ def train(recipe: Recipe, material: Material, out: Path, *, seed: int = 0, overw
         )
         networks = exportable(sentinel), [*map(exportable, members)]
         taught = bool({*index.model_labelled} & {*index.held_out})
-        plan = ExportPlan(*networks, votes, recipe.view, held_out, taught, trained_on=trained_on, seed=seed)
+        plan = ExportPlan(
+            *networks, votes, recipe.view, held_out, taught, photos, trained_on=trained_on, notes=notes, seed=seed
+        )
         export(plan, out, overwrite=overwrite)
         workspace.finish()
         log.info("wrote %s", out)

@@ -54,6 +54,10 @@ def train_lineup(context: TrainingContext, lineup: Sequence[Role]) -> tuple[list
             how += [f"Before that, {plan.pretraining.epochs} epochs on clean images."]
         if architecture.anl and role.method != "fast":
             how += [f"With ANL's attention loss (β = {_beta(context, role):g})."]
+        if plan.weight_perturbation:
+            how += ["With adversarial weight perturbation."]
+        if darkness := context.recipe.augmentation.darkness:
+            how += [f"{darkness:.0%} of the images were darkened."]
         if earlier:
             how += [f"Boosted on the earlier member's errors, by SAMME with shrinkage {plan.shrinkage:g}."]
         members.append(_checkpoint(context, architecture, trainer.average, origin, " ".join(how)))
@@ -142,6 +146,9 @@ def _checkpoint(
     context: TrainingContext, architecture: AnyNetwork, network: Network, origin: str, how: str
 ) -> Checkpoint:
     index = context.index
+    # Weights that fp16 holds exactly are stored in half the space.
+    for weight in network.parameters():
+        weight.data.copy_(weight.half())
     taught = len({*index.model_labelled} & {*index.training})
     images = f"{len(index.training):,} images" + f" ({taught:,} of them model-labelled)" * bool(taught)
     training = f"{origin} on {images} with seed {context.seed}, {how}"

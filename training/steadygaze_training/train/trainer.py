@@ -25,15 +25,18 @@ from steadygaze_training.batches import in_batches
 from steadygaze_training.defence.squeezers import VIEWS, stretch
 from steadygaze_training.devices import can_compile
 from steadygaze_training.networks.base import Network
-from steadygaze_training.train.augment import augment
+from steadygaze_training.train.augment import augment, darken_some
 from steadygaze_training.train.context import TrainingContext
 from steadygaze_training.train.guard import Guard
 from steadygaze_training.train.objectives.standard import Objective, mixed_precision
 from steadygaze_training.train.recipe import Schedule
 from steadygaze_training.train.schedule import learning_rate, ramped, training_size
+from steadygaze_training.train.weight_perturbation import perturbed
 
 SAVE_SECONDS = 30
 TIMED_STEPS = 3
+DARK_EXPONENT = 0.7
+"""Training attacks are larger than the threat model's already, so they get a little less than the stretch's gain."""
 CPU_VALIDATION_IMAGES = 100
 
 log = logging.getLogger(__name__)
@@ -106,6 +109,7 @@ class Trainer:
             )
 
         self._live, self._averaged = _floats(self._network), _floats(self.average)
+        self._kernels = [one for one in self._network.parameters() if one.ndim == 4]
         self._statistics = [buffer for name, buffer in self._network.named_buffers() if "running_" in name]
         self._optimiser, self._guard = _optimiser(self._network, stage.schedule), Guard(processes)
         images = len(stage.weights)
@@ -185,15 +189,17 @@ class Trainer:
         rows = context.rows.training[own := batch[processes.rank]]
         images = augment(context.rows.images(rows), context.recipe.augmentation, self._size(step))
         labels, more = context.rows.classes[rows], [] if stage.anchors is None else [stage.anchors[own]]
-        if stage.attack:
-            usual = ramped(stage.attack, stage.ramp, (step + 1) / self._steps)
-            attack = self._guard.attack(usual, step, self._target, images, labels)
-            more.insert(0, attack(self._target, images, labels))
-        losses, wrong = self._objective(images, labels, *more)
-        loss: Tensor = (losses * stage.weights[own]).mean()
+        inputs = [*self._with_attack(step, images, labels), *more]
         self._optimiser.param_groups[0]["lr"] = learning_rate(stage.schedule, step, self._steps_per_epoch)
         self._optimiser.zero_grad()
-        loss.backward()
+        with ExitStack() as stack:
+            if size := stage.schedule.weight_perturbation:
+                # A quarter of the batch gives the direction well enough.
+                trial = stage.objective(*(one[: max(2, len(one) // 4)] for one in inputs))[0].mean()
+                stack.enter_context(perturbed(self._kernels, trial, size))
+            losses, wrong = self._objective(*inputs)
+            loss: Tensor = (losses * stage.weights[own]).mean()
+            loss.backward()
         self._optimiser.step()
         # Syncing the BatchNorm statistics and the errors means that only rank 0's state has to be saved.
         processes.average(self._statistics)
@@ -201,6 +207,21 @@ class Trainer:
         torch._foreach_lerp_(self._averaged, self._live, 1 / min(step + 1, 1 + stage.schedule.averaging * self._steps))
         self._done += 1
         return loss.detach()
+
+    def _with_attack(self, step: int, images: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        stage, darkness = self._stage, self._context.recipe.augmentation.darkness
+        if stage.attack is None:
+            return images, labels
+        usual = ramped(stage.attack, stage.ramp, (step + 1) / self._steps)
+        attack = self._guard.attack(usual, step, self._target, images, labels)
+        if not darkness:
+            return images, labels, attack(self._target, images, labels)
+        images, gains = darken_some(images, darkness)
+
+        def amplified(moved: Tensor) -> Tensor:
+            return torch.lerp(images, moved, gains**DARK_EXPONENT).clamp(0, 1)
+
+        return images, labels, amplified(attack(lambda moved: self._target(amplified(moved)), images, labels))
 
     def _validate(self, curves: SummaryWriter, epoch: int, loss: float) -> None:
         context, classifier = self._context, Viewed(self.average, self._stage.view)
