@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 from onnx import numpy_helper
+from scipy.special import softmax
 
 from pictures import ATTACKED, DATA, ROOT, crops, saved
 from serving import in_process, serving, steadygaze
@@ -89,7 +90,9 @@ def test_the_chosen_view_and_votes_decide_the_label(exported, workshop):
     smoothed = VIEWS["smoothed"](stretch(to_images(pixels)))
     fpas, anl = (Checkpoint.load(workshop / f"{name}.safetensors").network(smoothed) for name in ("fpas", "anl"))
     found = CpuRunner(exported.read("cuda.onnx"))(pixels).probabilities
-    assert np.abs(found - (0.75 * fpas + 0.25 * anl).softmax(1).numpy()).max() < 0.02
+    leads = -fpas.topk(2).values.diff()
+    share = 0.25 * np.interp(leads / exported.manifest.clear_lead, [0.6, 1], [1, 0])
+    assert np.abs(found - softmax((1 - share) * fpas.numpy() + share * anl.numpy(), axis=1)).max() < 0.02
 
 
 def test_only_the_backbones_lose_precision(exported):

@@ -18,13 +18,14 @@ from steadygaze_training.attacks.gradient import PGD, NoisyFGSM
 from steadygaze_training.batches import to_images
 from steadygaze_training.networks.pretrained import Pretrained
 from steadygaze_training.networks.wide_resnet import WideResNet
-from steadygaze_training.train.augment import augment, sometimes
+from steadygaze_training.train.augment import augment, darken_some, sometimes
 from steadygaze_training.train.boosting import balanced_weights, boost
 from steadygaze_training.train.distributed import Processes
 from steadygaze_training.train.guard import CHECK_EVERY, Guard
 from steadygaze_training.train.objectives.standard import PairLoss
 from steadygaze_training.train.recipe import Augmentation, Schedule
 from steadygaze_training.train.schedule import ramped, training_size
+from steadygaze_training.train.weight_perturbation import perturbed
 
 
 def test_samme_gives_the_worked_vote_and_weights():
@@ -158,3 +159,22 @@ def test_the_size_and_the_budget_grow_as_the_recipe_says():
     assert [training_size(schedule, 150, progress) for progress in (0, 0.33, 0.34, 0.99)] == [64, 64, 112, 150]
     radii = [ramped(PGD(Budget("l2", 2)), 0.2, progress).budget.radius for progress in (0.05, 0.2, 0.9)]
     assert radii == pytest.approx([0.5, 2, 2])
+
+
+def test_weights_are_perturbed_uphill_by_their_share_and_then_restored():
+    torch.manual_seed(0)
+    layer, images = nn.Conv2d(3, 4, 3), torch.rand(5, 3, 6, 6)
+    before, loss = layer.weight.detach().clone(), layer(images).square().mean()
+    with perturbed([layer.weight], loss, 0.05):
+        assert ((layer.weight - before).norm() / before.norm()).item() == pytest.approx(0.05)
+        assert layer(images).square().mean() > loss
+    assert torch.allclose(layer.weight, before, atol=1e-7)
+
+
+def test_darkened_images_come_back_stretched_with_the_gain_that_a_perturbation_gets():
+    torch.manual_seed(0)
+    images, gains = darken_some(torch.linspace(0, 1, 1024).view(32, 32).expand(400, 3, 32, 32), 0.25)
+    dark = gains.flatten() > 1
+    steps = [255 * image.unique().diff().median() for image in images[dark]]
+    assert dark.float().mean().item() == pytest.approx(0.25, abs=0.06)
+    assert torch.allclose(torch.stack(steps), gains[dark].flatten(), atol=1e-2)
