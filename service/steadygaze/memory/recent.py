@@ -25,25 +25,29 @@ class Recent:
     def __init__(self, capacity: int) -> None:
         self.index, self._count = Index(capacity), 0
         self.entries: NDArray[Any] = np.zeros(capacity, ENTRY)
-        self._faint, self._tints = np.zeros(capacity, bool), np.zeros((capacity, 3), np.int16)
+        self._faint, self._tints = np.zeros(capacity, bool), np.zeros((3, capacity), np.uint8)
 
     def near(self, sighting: Sighting, since: float) -> Places:
         sketch = sighting.sketch
-        places = self.index.near(sketch.bits, sighting.radius)
+        places = self.index.near(sketch, sighting.radius)
         if sketch.tint:
-            faint = np.flatnonzero(self._faint[: self.index.used])
-            alike = faint[(np.abs(self._tints.take(faint, 0) - list(sketch.tint)) <= SAME_TINT).all(1)]
-            places = np.union1d(
-                places, alike[self.index.distances(sketch.bits, alike) <= FAINT_REACH * sighting.radius]
-            )
+            further = self.index.within(sketch.bits, FAINT_REACH * sighting.radius, self._tinted(sketch.tint))
+            places = np.union1d(places, further) if len(further) else places
         return places[self.entries["time"][places] > since] if len(places) else places
+
+    def _tinted(self, tint: bytes) -> Places:
+        alike = self._faint[: self.index.used].copy()
+        for levels, level in zip(self._tints[:, : self.index.used], tint, strict=True):
+            alike &= (levels >= max(0, level - SAME_TINT)) & (levels <= min(255, level + SAME_TINT))
+        return alike.nonzero()[0]
 
     def add(self, sighting: Sighting, found: Recollection) -> None:
         place, sketch = self._count % len(self.entries), sighting.sketch
         self.index.put(place, sketch.bits)
         seen = sighting.time, sketch.digest, sighting.upload, found.origin, sighting.label, found.near_copies
         self.entries[place] = *seen, sighting.flagged, found.conflict, found.frozen
-        self._faint[place], self._tints[place] = bool(sketch.tint), list(sketch.tint) or 0
+        if sketch.tint or self._faint[place]:
+            self._faint[place], self._tints[:, place] = bool(sketch.tint), list(sketch.tint) or 0
         self._count += 1
 
     def forget(self, until: float) -> bool:
@@ -51,5 +55,5 @@ class Recent:
         times = self.entries["time"][: self.index.used]
         old = np.flatnonzero((times > 0) & (times <= until))
         self.index.erase(old)
-        self.entries[old], self._faint[old], self._tints[old] = np.zeros((), ENTRY), False, 0
+        self.entries[old], self._faint[old], self._tints[:, old] = np.zeros((), ENTRY), False, 0
         return bool(times.any())

@@ -23,7 +23,7 @@ class Memory:
     def see(self, sighting: Sighting) -> Recollection:
         since, sketch = sighting.time - self._seconds, sighting.sketch
         places = self._recent.near(sighting, since)
-        searches = self._searches.near(sketch.bits, sighting.radius, since)
+        searches = self._searches.near(sketch, sighting.radius, since)
         found = Recollection(origin=sketch.digest)
         if len(places) or searches:
             copies = self._recent.entries[places]

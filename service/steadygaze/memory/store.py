@@ -17,7 +17,7 @@ from redis.retry import Retry
 from steadygaze.memory.events import Addition, Recollection, Sighting
 from steadygaze.memory.rules import Memories
 
-STREAM = "steadygaze:memory:1"
+STREAM = "steadygaze:memory:2"
 TIMEOUT_SECONDS, RETRY_SECONDS = 0.25, 5
 MOST_READ = 200
 """For one image. A replica that has fallen behind catches up over several."""

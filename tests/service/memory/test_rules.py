@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pictures import crops
 from steadygaze.memory.events import Addition, Sighting
-from steadygaze.memory.index import Index
+from steadygaze.memory.index import PAGE, Index
 from steadygaze.memory.radius import DEFAULT_RADIUS, radius_for
 from steadygaze.memory.rules import MANY, Memories
 from steadygaze.memory.searches import MOST_SEARCHES
@@ -42,8 +42,30 @@ def test_the_index_gives_the_distances_that_counting_bits_does(seed, flips):
     second = first ^ (random.permutation(BITS) < flips)
     (index := Index(2)).put(1, np.packbits(first).tobytes())
     assert index.distances(np.packbits(second).tobytes(), np.array([1])) == [flips / BITS]
-    if not 0.12 < flips / BITS <= 0.2:
-        assert (1 in index.near(np.packbits(second).tobytes(), 0.2)) == (flips / BITS <= 0.2)
+
+
+@pytest.mark.parametrize("radius", [0.05, DEFAULT_RADIUS, 0.3])
+def test_the_index_finds_nearly_all_that_comparing_with_every_sketch_does(radius):
+    copies = SKETCHER.sketches([copy(PHOTO, seed, seed % 150) for seed in range(600)])
+    index, everywhere = Index(PAGE + 300), np.arange(PAGE + 300)
+    index.put(PAGE - 300, b"".join(one.bits for one in copies))
+    found = [(set(index.near(one, radius)), set(index.within(one.bits, radius, everywhere))) for one in copies]
+    assert all(near <= within for near, within in found)
+    assert sum(len(near) for near, _ in found) > 0.99 * sum(len(within) for _, within in found) > 10_000
+
+
+def test_a_place_that_is_erased_or_used_again_loses_its_sketch():
+    sketches, index = SKETCHER.sketches([junk(seed) for seed in range(4)]), Index(3)
+    for number, sketch in enumerate(sketches):
+        index.put(number % 3, sketch.bits)
+    index.erase(np.array([1]))
+    assert [index.near(one, DEFAULT_RADIUS).tolist() for one in sketches] == [[], [], [2], [0]]
+
+
+@pytest.mark.parametrize("size", [8, 32, 50, 224])
+def test_an_image_has_the_same_sketch_alone_and_among_others(size):
+    images = list(crops(20, size=size))
+    assert SKETCHER.sketches(images) == [SKETCHER.sketch(image) for image in images]
 
 
 def test_sketches_under_another_secret_are_unrelated():

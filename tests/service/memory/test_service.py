@@ -125,7 +125,7 @@ def test_replicas_share_their_memory_and_outlive_its_store():
         assert first.metric("memory_unshared_total") == 2
         with store(port), redis.Redis(port=port, protocol=2) as direct:
             eventually(lambda: first.classify(CAT) and first.logged("the memory's store is back"))
-            direct.xadd("steadygaze:memory:1", {"event": "not one"})
+            direct.xadd("steadygaze:memory:2", {"event": "not one"})
             assert [near(first, file) for file in copies(3)] == [0, 1, 2]
             with serving(*options) as second:
                 answers = [
