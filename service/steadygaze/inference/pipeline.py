@@ -9,6 +9,7 @@ from typing import TypeVar
 from steadygaze.errors import ForbiddenError
 from steadygaze.imaging.decode import Picture
 from steadygaze.inference.assessment import Assessment, Finding, Upload
+from steadygaze.inference.cohorts import in_step
 from steadygaze.inference.disclosure import Disclosure, Policy
 from steadygaze.inference.lanes import TINY_PIXELS, Lanes
 from steadygaze.inference.model import ServedModel
@@ -69,12 +70,14 @@ class Pipeline:
 
     async def examine(self, upload: Upload, model: ServedModel, options: ImageOptions) -> Disclosure:
         """Decode, run, flag and remember one upload, and tell the observers. Every route goes through this."""
+        await in_step()
         with self._metrics.timing("decode"):
             pictures, seen = await self.lanes.decode(upload, model.info.input, model.second_input)
         if options.false_alarm_rate is not None:
             for arrival in {picture.arrival for picture in pictures}:
                 model.judge.check_rate(options.false_alarm_rate, arrival)
         findings = await self._find(upload, model, pictures)
+        await in_step()
         whole, original = Whole.of([finding.judged(model.judge) for finding in findings], seen), None
         if whole.flag.flagged:
             original = await self.lanes.original(upload)
@@ -101,5 +104,8 @@ class Pipeline:
         return [Finding(*part, one) for part, one in zip(parts, recalled, strict=True)]
 
     async def _render(self, work: Callable[[], Result], *, tiny: bool = False) -> Result:
+        await in_step()
         with self._metrics.timing("render"):
-            return work() if tiny else await self.lanes.in_thread(work)
+            result = work() if tiny else await self.lanes.in_thread(work)
+        await in_step()
+        return result

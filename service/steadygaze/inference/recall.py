@@ -2,17 +2,19 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
 import numpy as np
 
-from steadygaze.imaging.decode import Picture
+from steadygaze.imaging.decode import Picture, Pixels
+from steadygaze.inference.cohorts import Cohorts
 from steadygaze.inference.model import ServedModel
 from steadygaze.memory.events import Addition, Recollection, Sighting
 from steadygaze.memory.keeper import KeeperLine
-from steadygaze.memory.sketch import Sketcher
+from steadygaze.memory.sketch import Sketch, Sketcher
 from steadygaze.runtime.runners import Reading
 from steadygaze.schemas import Flag
 
@@ -36,17 +38,19 @@ def _unpacked(scores: bytes, like: Reading) -> Reading:
 class Recall:
     def __init__(self, line: KeeperLine) -> None:
         self._line, self._sketcher = line, Sketcher(line.secret)
-        self._freezing: dict[str, asyncio.Lock] = {}
+        self._freezing = defaultdict[str | None, asyncio.Lock](asyncio.Lock)
+        self._by_size = defaultdict[int, Cohorts[Pixels, Sketch]](lambda: Cohorts(self._sketcher.sketches))
 
     async def __call__(
         self, key: str | None, model: ServedModel, parts: Sequence[tuple[Picture, Reading, Flag]]
     ) -> list[Recalled]:
         """For each part of one upload, with the reading that decides its label."""
         owner, radius = f"{key or ''}/{model.info.model_version}/{model.info.model}", model.memory_radius
-        sketches, recalled = [self._sketcher.sketch(picture.pixels) for picture, *_ in parts], []
+        images, recalled = [picture.pixels for picture, _, _ in parts], []
+        sketches = await self._by_size[len(images[0])](images)
         upload = sha256(b"".join(sketch.digest for sketch in sketches)).digest()[:8]
         # Without the lock, every image of a batch could be the first to be frozen, and would show its own scores.
-        async with self._freezing.setdefault(key or "", asyncio.Lock()):
+        async with self._freezing[key]:
             for (picture, reading, flag), sketch in zip(parts, sketches, strict=True):
                 label = int(reading.probabilities.argmax())
                 sighting = Sighting(owner, radius, time.time(), sketch, label, flag.flagged, upload)
