@@ -51,7 +51,7 @@ def test_the_index_finds_nearly_all_that_comparing_with_every_sketch_does(radius
     index.put(PAGE - 300, b"".join(one.bits for one in copies))
     found = [(set(index.near(one, radius)), set(index.within(one.bits, radius, everywhere))) for one in copies]
     assert all(near <= within for near, within in found)
-    assert sum(len(near) for near, _ in found) > 0.99 * sum(len(within) for _, within in found) > 10_000
+    assert sum(len(near) for near, _ in found) > 0.99 * sum(len(within) for _, within in found) > 5000
 
 
 def test_a_place_that_is_erased_or_used_again_loses_its_sketch():

@@ -1,14 +1,15 @@
 """The routes that take images."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from steadygaze.errors import SteadygazeError, UnavailableError
 from steadygaze.http.forms import MANY, ONE
 from steadygaze.http.problems import NEEDS_KEY, documented
+from steadygaze.http.routes.options import options_of, parameters
 from steadygaze.http.uploads import Receiver, for_each, while_connected
 from steadygaze.inference.assessment import Upload
 from steadygaze.inference.pipeline import Pipeline
@@ -57,16 +58,18 @@ def _json(document: BaseModel) -> Response:
 def image_routes(registry: Registry, receiver: Receiver, pipeline: Pipeline) -> APIRouter:
     router = APIRouter(tags=["images"], responses=documented(PROBLEMS))
 
-    @router.post("/v1/classify", response_model=Answer, openapi_extra=ONE_IMAGE)
-    async def classify(request: Request, options: Annotated[ClassifyOptions, Query()]) -> Response:
+    @router.post("/v1/classify", response_model=Answer, openapi_extra=parameters(ClassifyOptions) | ONE_IMAGE)
+    async def classify(request: Request) -> Response:
         """Classify one image, sent as the raw body, or as the field `file` of a form or of JSON."""
+        options = options_of(request, ClassifyOptions)
         model = registry.get(options.model)
         async with receiver.images(request, model) as (upload,), while_connected(request):
             return _json(await pipeline.classify(upload, model, options))
 
-    @router.post("/v1/classify/batch", response_model=Batch, openapi_extra=MANY_IMAGES)
-    async def classify_batch(request: Request, options: Annotated[ClassifyOptions, Query()]) -> Response:
+    @router.post("/v1/classify/batch", response_model=Batch, openapi_extra=parameters(ClassifyOptions) | MANY_IMAGES)
+    async def classify_batch(request: Request) -> Response:
         """Classify each of the `files` of a form or of JSON. A bad file fails alone."""
+        options = options_of(request, ClassifyOptions)
         model = registry.get(options.model)
         # A rate too low for any file is the request's fault, not each file's.
         model.info.check_rate(options.false_alarm_rate)
@@ -85,13 +88,14 @@ def image_routes(registry: Registry, receiver: Receiver, pipeline: Pipeline) -> 
 
     @router.post(
         "/v1/heatmap",
-        openapi_extra=ONE_IMAGE,
+        openapi_extra=parameters(HeatmapOptions) | ONE_IMAGE,
         response_class=Response,
         responses={200: {"description": "A picture.", "content": {"image/jpeg": {"schema": FILE}}}}
         | documented({403: "The operator withholds this map."}),
     )
-    async def heatmap(request: Request, options: Annotated[HeatmapOptions, Query()]) -> Response:
+    async def heatmap(request: Request) -> Response:
         """Draw the Grad-CAM map on the upload."""
+        options = options_of(request, HeatmapOptions)
         model = registry.get(options.model)
         pipeline.policy.check_maps_allowed(model.info)
         async with receiver.images(request, model) as (upload,), while_connected(request):
