@@ -9,6 +9,7 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from steadygaze.server.gathering import GatheringTransport
 from steadygaze.settings import Settings
 
 # Longer than the minute for which common load balancers reuse a connection.
@@ -23,7 +24,10 @@ class BoundedParser(h11.Connection):
 
     def next_event(self) -> Any:
         if self.their_state is h11.IDLE:
-            head = END_OF_HEADERS.split(self.trailing_data[0][: MOST_HEADER_BYTES + 1], 1)[0]
+            unread, ended = self.trailing_data
+            if not unread and not ended:
+                return h11.NEED_DATA
+            head = END_OF_HEADERS.split(unread[: MOST_HEADER_BYTES + 1], 1)[0]
             if len(head) > MOST_HEADER_BYTES or head.count(b"\n") > MOST_HEADERS:
                 raise h11.RemoteProtocolError("the headers are too large", 431)
         return super().next_event()
@@ -52,7 +56,7 @@ class BoundedProtocol(H11Protocol):
         self.conn = BoundedParser(h11.SERVER, MOST_HEADER_BYTES)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        super().connection_made(GatheringTransport(transport))
         # Refusing the newcomer would let idle connections lock out the health probes.
         if len(self.connections) > self._bounds.limit and self._waiting:
             next(iter(self._waiting)).drop()
