@@ -1,7 +1,5 @@
 """The service's Prometheus metrics. Each worker counts in its own memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from time import perf_counter
 from typing import Literal
@@ -12,6 +10,20 @@ from prometheus_client.registry import Collector
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 RequestStage = Literal["receive", "decode", "queue", "inference", "render"]
+
+
+class Timing:
+    """Observes how long its block takes, unless that raises."""
+
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram = histogram
+
+    def __enter__(self) -> None:
+        self._start = perf_counter()
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None:
+            self._histogram.observe(perf_counter() - self._start)
 
 
 class Metrics:
@@ -65,8 +77,5 @@ class Metrics:
         ).labels
         self.engines_failed = gauge("engines_failed", "Engines that have stopped working.")
 
-    @contextmanager
-    def timing(self, stage: RequestStage) -> Iterator[None]:
-        start = perf_counter()
-        yield
-        self.stage_seconds(stage).observe(perf_counter() - start)
+    def timing(self, stage: RequestStage) -> Timing:
+        return Timing(self.stage_seconds(stage))

@@ -57,14 +57,13 @@ def tiles_of(
     preview = image.reduce(factor) if (factor := max(image.size) // PREVIEW_SIDE) > 1 else image.copy()
     shifts = tile_shifts(size, most if any(rule.fit == "crop" for rule in rules) else 1)
 
-    def tile(shift: tuple[int, int], rule: InputRule, *others: InputRule) -> Picture:
+    def tile(shift: tuple[int, int], rule: InputRule, second: Picture | None = None) -> Picture:
         native = size == (rule.size, rule.size) == image.size
         pixels = np.asarray(image) if native else square_of(image, size, rule, shift)
         left, top, width, height = map(round, shifted(seen_region(size, rule), rule, shift))
-        second = tile(shift, *others) if others else None
         return Picture(pixels, size, (left, top, width, height), preview, second, frame, share / len(shifts))
 
-    return [tile(shift, *rules) for shift in shifts]
+    return [tile(shift, rules[0], tile(shift, rules[1]) if len(rules) > 1 else None) for shift in shifts]
 
 
 def area_seen(tiles: Sequence[Picture]) -> float:

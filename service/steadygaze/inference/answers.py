@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-import numpy as np
 from PIL import Image
 
 from steadygaze.bundles.bundle import Bundle
@@ -17,15 +16,14 @@ from steadygaze.schemas import (
     Heatmap,
     HeatmapDetail,
     Layers,
-    Part,
-    Prediction,
     Probing,
-    Views,
 )
 
 OVERLAY_SIDE = 256
 MOST_ENLARGED = 2
 LAYER_SIDE = 512
+Fields = dict[str, object]
+"""Those of a model inside the answer. One validation builds them all sooner than a constructor for each."""
 
 Value = TypeVar("Value")
 
@@ -37,7 +35,7 @@ class Writer:
 
     def describe(self, whole: Whole, options: ClassifyOptions, probing: Probing | None = None) -> Classification:
         reading = whole.reading
-        order = np.argsort(-reading.probabilities, kind="stable")[: options.top_k].tolist()
+        order = (-reading.probabilities).argsort(kind="stable")[: options.top_k].tolist()
         top = [self._prediction(reading.probabilities, index) for index in order]
         fields = {
             "top": top,
@@ -45,22 +43,22 @@ class Writer:
             "seen": round(whole.seen, 4),
             "parts": list(map(self._part, whole.parts)) if len(whole.parts) > 1 else None,
             "flag": whole.flag,
-            "views": Views.model_validate(self._by_view(map(self._prediction, reading.view_probabilities))),
+            "views": self._by_view(map(self._prediction, reading.view_probabilities)),
             "heatmap": self._heatmap(whole, options.heatmap) if self._manifest.maps else None,
             "probing": probing,
         }
-        return Classification.model_validate(self.identity | vars(top[0]) | fields)
+        return Classification.model_validate(self.identity | top[0] | fields)
 
-    def _prediction(self, probabilities: Floats, index: int | None = None) -> Prediction:
+    def _prediction(self, probabilities: Floats, index: int | None = None) -> Fields:
         """The class at `index`, or else the likeliest."""
         index = int(probabilities.argmax()) if index is None else index
-        confidence = round(float(probabilities[index]), 4)
-        return Prediction(label=self._manifest.labels[index], class_index=index, confidence=confidence)
+        confidence = round(probabilities.item(index), 4)
+        return {"label": self._manifest.labels[index], "class_index": index, "confidence": confidence}
 
-    def _part(self, part: Judged) -> Part:
+    def _part(self, part: Judged) -> Fields:
         picture, prediction = part.picture.deciding, self._prediction(part.reading.probabilities)
         place = {"region": picture.region, "frame": picture.frame, "share": round(picture.share, 4)}
-        return Part.model_validate(vars(prediction) | place | {"unsure": part.unsure, "flag": part.flag})
+        return prediction | place | {"unsure": part.unsure, "flag": part.flag}
 
     def _by_view(self, values: Iterable[Value]) -> dict[str, Value]:
         """The purified view is both smoothed and squeezed, so it answers to those names too."""

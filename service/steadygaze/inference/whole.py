@@ -74,6 +74,8 @@ class Whole:
     @property
     def maps(self) -> list[tuple[Picture, Floats]]:
         """For each tile of the leading part's frame, the label's map, which is empty where another label won."""
+        if len(self.parts) == 1:
+            return [(self.leading.picture.deciding, self.leading.reading.heatmap)]
         tiles = [part for part in self.parts if part.picture.frame == self.leading.picture.frame]
         return [
             (tile.picture.deciding, tile.reading.heatmap * (tile.class_index == self.leading.class_index))

@@ -70,7 +70,7 @@ class Reading(NamedTuple):
         return cls(*outputs)
 
     def row(self, index: int) -> "Reading":
-        return Reading(*(output[index] for output in self))
+        return Reading._make([output[index] for output in self])
 
 
 def join(readings: Sequence[Reading]) -> Reading:
