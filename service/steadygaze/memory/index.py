@@ -16,14 +16,10 @@ from numpy.typing import NDArray
 from steadygaze.memory.sketch import BITS, POSITION, SUREST, WORDS, Sketch
 
 Places = NDArray[np.intp]
-PAGE = 8192
-"""The rows are cut into pages of this many sketches, so that a short table lies in one piece of memory."""
 MOST_LOST = 0.005
 """The share of the sketches at the very edge of the radius that a search may miss."""
 SHARES = np.full(WORDS, 1 / BITS, np.float32)
 BIT_VALUES = np.packbits(np.eye(8, dtype=bool), 1)
-IF_CLEAR = 255 * (1 - np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1))
-"""For each bit of each byte, the mask that inverts a row if that bit is clear."""
 
 
 @lru_cache
@@ -38,9 +34,9 @@ class Index:
     """The operating system gives memory only to the places that have been used."""
 
     def __init__(self, capacity: int) -> None:
-        pages = math.ceil(capacity / PAGE)
-        self._sketches = np.zeros((pages * PAGE, WORDS), np.uint64)
-        self._rows = np.zeros((pages, BITS, PAGE // 8), np.uint8)
+        self._sketches = np.zeros((64 * math.ceil(capacity / 64), WORDS), np.uint64)
+        # One sketch touches every row, so the rows start short and grow.
+        self._rows = np.zeros((BITS, 0), np.uint64)
         self.used = 0
 
     def put(self, place: int, bits: bytes) -> None:
@@ -48,16 +44,18 @@ class Index:
         words = np.frombuffer(bits, np.uint64).reshape(-1, WORDS)
         end = place + len(words)
         self._sketches[place:end], self.used = words, max(self.used, end)
+        if end > 64 * (width := self._rows.shape[1]):
+            self._rows = np.pad(self._rows, ((0, 0), (0, min(end // 32 + 1, len(self._sketches) // 64) - width)))
         for first in range(place - place % 8, end, 8):
             eight = np.unpackbits(self._sketches[first : first + 8].view(np.uint8), 1)
-            self._rows[first // PAGE, :, first % PAGE // 8] = np.bitwise_or.reduce(eight * BIT_VALUES)
+            self._rows.view(np.uint8)[:, first // 8] = np.bitwise_or.reduce(eight * BIT_VALUES)
 
     def erase(self, places: slice | Places) -> None:
         kept = np.ones(len(self._sketches), bool)
         self._sketches[places], kept[places] = 0, False
-        for rows, staying in zip(self._rows, kept.reshape(-1, PAGE), strict=True):
-            if not staying.all():
-                rows &= np.packbits(staying)
+        staying = np.packbits(kept).view(np.uint64)[: self._rows.shape[1]]
+        changed = (~staying).nonzero()[0]
+        self._rows[:, changed] &= staying[changed]
 
     def bits(self, place: int) -> bytes:
         return self._sketches[place].tobytes()
@@ -71,13 +69,12 @@ class Index:
         return places[self.distances(bits, places) <= radius] if len(places) else places
 
     def near(self, sketch: Sketch, radius: float) -> Places:
-        positions = np.frombuffer(sketch.surest, POSITION, _bits_to_trust(radius))
-        pages = math.ceil(self.used / PAGE)
-        rows = self._rows.swapaxes(0, 1)[positions, :pages].reshape(len(positions), pages * PAGE // 8)
-        rows ^= IF_CLEAR.take(np.frombuffer(sketch.bits, np.uint8), 0).take(positions)[:, None]
-        agreeing = np.bitwise_and.reduce(rows)
-        eights = (agreeing != 0).nonzero()[0]
-        if not len(eights):
-            return eights
-        found = np.unpackbits(agreeing[eights]).nonzero()[0]
-        return self.within(sketch.bits, radius, 8 * eights[found >> 3] + (found & 7))
+        rows, bits = self._rows[:, : math.ceil(self.used / 64)], np.unpackbits(np.frombuffer(sketch.bits, np.uint8))
+        positions = np.frombuffer(sketch.surest, POSITION, _bits_to_trust(radius)).astype(np.intp)
+        ones = bits[positions].view(bool)
+        agreeing = np.bitwise_and.reduce(rows[positions[ones]]) & ~np.bitwise_or.reduce(rows[positions[~ones]])
+        words = agreeing.nonzero()[0]
+        if not len(words):
+            return words
+        found = np.unpackbits(agreeing[words].view(np.uint8)).nonzero()[0]
+        return self.within(sketch.bits, radius, 64 * words[found >> 6] + (found & 63))

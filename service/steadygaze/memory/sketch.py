@@ -59,6 +59,12 @@ def _thumbnails(images: Sequence[Pixels], side: int) -> Pixels:
     return np.asarray(strip).reshape(-1, side, side, 3)
 
 
+def _surest(projections: NDArray[np.float32]) -> NDArray[np.uint16]:
+    # Positive floats sort as their bits do. Carrying each one's position in its last bits is faster than `argsort`.
+    keys = np.abs(projections).view(np.int32) & -BITS | np.arange(BITS, dtype=np.int32)
+    return (np.sort(keys)[:, : -SUREST - 1 : -1] % BITS).astype(POSITION)
+
+
 class Sketcher:
     """It works on thumbnails as matrices of `SIDE` rows, in which each cell's three colours lie side by side."""
 
@@ -88,7 +94,7 @@ class Sketcher:
         colours = _thumbnails(images, SIDE).astype(np.float32).reshape(len(images), -1, 3)
         faint = (colours[..., 1].var(1) < FAINT_CONTRAST**2).tolist()
         projections = self._projections(colours)
-        surest = (-np.abs(projections)).argsort(1)[:, :SUREST].astype(POSITION)
+        surest = _surest(projections)
         return [
             Sketch(
                 bits.tobytes(),

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pictures import crops
 from steadygaze.memory.events import Addition, Sighting
-from steadygaze.memory.index import PAGE, Index
+from steadygaze.memory.index import Index
 from steadygaze.memory.radius import DEFAULT_RADIUS, radius_for
 from steadygaze.memory.rules import MANY, Memories
 from steadygaze.memory.searches import MOST_SEARCHES
@@ -47,8 +47,10 @@ def test_the_index_gives_the_distances_that_counting_bits_does(seed, flips):
 @pytest.mark.parametrize("radius", [0.05, DEFAULT_RADIUS, 0.3])
 def test_the_index_finds_nearly_all_that_comparing_with_every_sketch_does(radius):
     copies = SKETCHER.sketches([copy(PHOTO, seed, seed % 150) for seed in range(600)])
-    index, everywhere = Index(PAGE + 300), np.arange(PAGE + 300)
-    index.put(PAGE - 300, b"".join(one.bits for one in copies))
+    index, everywhere = Index(1000), np.arange(1000)
+    for place, one in enumerate(copies[:301]):
+        index.put(place, one.bits)
+    index.put(301, b"".join(one.bits for one in copies[301:]))
     found = [(set(index.near(one, radius)), set(index.within(one.bits, radius, everywhere))) for one in copies]
     assert all(near <= within for near, within in found)
     assert sum(len(near) for near, _ in found) > 0.99 * sum(len(within) for _, within in found) > 5000
