@@ -9,6 +9,7 @@ import math
 from functools import lru_cache
 from itertools import accumulate
 from statistics import NormalDist
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,21 @@ def _bits_to_trust(radius: float) -> int:
     normal, steepness = NormalDist(), math.tan(math.pi * (0.5 - radius))
     flips = (normal.cdf(steepness * normal.inv_cdf((rank + 1) / (2 * BITS))) for rank in range(SUREST))
     return sum(lost <= MOST_LOST for lost in accumulate(flips))
+
+
+class Query(NamedTuple):
+    bits: bytes
+    radius: float
+    ones: Places
+    zeros: Places
+    """The positions at which a near copy is taken to have a one, and a zero."""
+
+    @classmethod
+    def of(cls, sketch: Sketch, radius: float) -> Self:
+        zeros, ones = by_bit = list[int](), list[int]()
+        for position in np.frombuffer(sketch.surest, POSITION, _bits_to_trust(radius)).tolist():
+            by_bit[sketch.bits[position // 8] >> (7 - position % 8) & 1].append(position)
+        return cls(sketch.bits, radius, np.array(ones, np.intp), np.array(zeros, np.intp))
 
 
 class Index:
@@ -68,13 +84,11 @@ class Index:
     def within(self, bits: bytes, radius: float, places: Places) -> Places:
         return places[self.distances(bits, places) <= radius] if len(places) else places
 
-    def near(self, sketch: Sketch, radius: float) -> Places:
-        rows, bits = self._rows[:, : math.ceil(self.used / 64)], np.unpackbits(np.frombuffer(sketch.bits, np.uint8))
-        positions = np.frombuffer(sketch.surest, POSITION, _bits_to_trust(radius)).astype(np.intp)
-        ones = bits[positions].view(bool)
-        agreeing = np.bitwise_and.reduce(rows[positions[ones]]) & ~np.bitwise_or.reduce(rows[positions[~ones]])
+    def near(self, query: Query) -> Places:
+        rows = self._rows[:, : math.ceil(self.used / 64)]
+        agreeing = np.bitwise_and.reduce(rows[query.ones]) & ~np.bitwise_or.reduce(rows[query.zeros])
         words = agreeing.nonzero()[0]
         if not len(words):
             return words
         found = np.unpackbits(agreeing[words].view(np.uint8)).nonzero()[0]
-        return self.within(sketch.bits, radius, 64 * words[found >> 6] + (found & 63))
+        return self.within(query.bits, query.radius, 64 * words[found >> 6] + (found & 63))

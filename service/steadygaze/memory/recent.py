@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadygaze.memory.events import Recollection, Sighting
-from steadygaze.memory.index import Index, Places
+from steadygaze.memory.index import Index, Places, Query
 
 FAINT_REACH = 1.45
 SAME_TINT = 5
@@ -27,11 +27,10 @@ class Recent:
         self.entries: NDArray[Any] = np.zeros(capacity, ENTRY)
         self._faint, self._tints = np.zeros(capacity, bool), np.zeros((3, capacity), np.uint8)
 
-    def near(self, sighting: Sighting, since: float) -> Places:
-        sketch = sighting.sketch
-        places = self.index.near(sketch, sighting.radius)
-        if sketch.tint:
-            further = self.index.within(sketch.bits, FAINT_REACH * sighting.radius, self._tinted(sketch.tint))
+    def near(self, query: Query, tint: bytes, since: float) -> Places:
+        places = self.index.near(query)
+        if tint:
+            further = self.index.within(query.bits, FAINT_REACH * query.radius, self._tinted(tint))
             places = np.union1d(places, further) if len(further) else places
         return places[self.entries["time"][places] > since] if len(places) else places
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadygaze.memory.events import Addition, Recollection, Sighting
-from steadygaze.memory.index import Places
+from steadygaze.memory.index import Places, Query
 from steadygaze.memory.recent import Recent
 from steadygaze.memory.searches import FIRST, Search, Searches
 
@@ -22,8 +22,8 @@ class Memory:
 
     def see(self, sighting: Sighting) -> Recollection:
         since, sketch = sighting.time - self._seconds, sighting.sketch
-        places = self._recent.near(sighting, since)
-        searches = self._searches.near(sketch, sighting.radius, since)
+        query = Query.of(sketch, sighting.radius)
+        places, searches = self._recent.near(query, sketch.tint, since), self._searches.near(query, since)
         found = Recollection(origin=sketch.digest)
         if len(places) or searches:
             copies = self._recent.entries[places]

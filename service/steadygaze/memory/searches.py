@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from steadygaze.memory.index import Index
-from steadygaze.memory.sketch import VARIANTS, Sketch
+from steadygaze.memory.index import Index, Query
+from steadygaze.memory.sketch import VARIANTS
 
 MOST_SEARCHES = 256
 FIRST, LATEST = 8, 22
@@ -41,11 +41,11 @@ class Searches:
     def __init__(self) -> None:
         self._index, self._by_slot = Index(MOST_SEARCHES * BLOCK), dict[int, Search]()
 
-    def near(self, sketch: Sketch, radius: float, since: float = 0) -> list[Search]:
+    def near(self, query: Query, since: float = 0) -> list[Search]:
         """The longest first."""
         if not self._by_slot:
             return []
-        found = map(self._by_slot.get, sorted({place // BLOCK for place in self._index.near(sketch, radius).tolist()}))
+        found = map(self._by_slot.get, sorted({place // BLOCK for place in self._index.near(query).tolist()}))
         return sorted((one for one in found if one and one.time > since), key=lambda one: -one.copies)
 
     def of(self, origins: Iterable[bytes], since: float = 0) -> list[Search]:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pictures import crops
 from steadygaze.memory.events import Addition, Sighting
-from steadygaze.memory.index import Index
+from steadygaze.memory.index import Index, Query
 from steadygaze.memory.radius import DEFAULT_RADIUS, radius_for
 from steadygaze.memory.rules import MANY, Memories
 from steadygaze.memory.searches import MOST_SEARCHES
@@ -51,7 +51,9 @@ def test_the_index_finds_nearly_all_that_comparing_with_every_sketch_does(radius
     for place, one in enumerate(copies[:301]):
         index.put(place, one.bits)
     index.put(301, b"".join(one.bits for one in copies[301:]))
-    found = [(set(index.near(one, radius)), set(index.within(one.bits, radius, everywhere))) for one in copies]
+    found = [
+        (set(index.near(Query.of(one, radius))), set(index.within(one.bits, radius, everywhere))) for one in copies
+    ]
     assert all(near <= within for near, within in found)
     assert sum(len(near) for near, _ in found) > 0.99 * sum(len(within) for _, within in found) > 5000
 
@@ -61,7 +63,7 @@ def test_a_place_that_is_erased_or_used_again_loses_its_sketch():
     for number, sketch in enumerate(sketches):
         index.put(number % 3, sketch.bits)
     index.erase(np.array([1]))
-    assert [index.near(one, DEFAULT_RADIUS).tolist() for one in sketches] == [[], [], [2], [0]]
+    assert [index.near(Query.of(one, DEFAULT_RADIUS)).tolist() for one in sketches] == [[], [], [2], [0]]
 
 
 @pytest.mark.parametrize("size", [8, 32, 50, 224])
