@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
-from secrets import token_hex
+from random import Random
 from time import perf_counter
 
 from pydantic import SecretStr
@@ -64,6 +64,8 @@ class RequestMiddleware:
         self._app, self._metrics, self._keyless = app, metrics, keyless
         self._fixed = keyless | {route.path for route in routes if not route.param_convertors}
         self._next_refusal = 0.0
+        # Callers may choose their own ids, so an id is no secret, and not worth a system call.
+        self._random = Random()
         self._patterns = [route for route in routes if route.param_convertors]
         self._keys = {_digest(key.secret): str(key.name) for key in settings.api_keys or ()}
         self._operators = {_digest(settings.operator_key): "(operator)"} if settings.operator_key else {}
@@ -74,7 +76,7 @@ class RequestMiddleware:
             return await self._app(scope, receive, send)
         start, status, headers = perf_counter(), CLIENT_GONE, Headers(scope=scope)
         offered = headers.get("x-request-id", "")
-        identifier = offered if USABLE_ID.fullmatch(offered) else token_hex(8)
+        identifier = offered if USABLE_ID.fullmatch(offered) else self._random.randbytes(8).hex()
         token = request_id.set(identifier)
 
         async def reply(message: Message) -> None:
