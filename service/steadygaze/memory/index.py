@@ -79,7 +79,7 @@ class Index:
     def distances(self, bits: bytes, places: Places) -> NDArray[np.float32]:
         """The share of bits that differ."""
         # A product adds up short rows much faster than `sum` does.
-        return np.bitwise_count(self._sketches.take(places, 0) ^ np.frombuffer(bits, np.uint64)) @ SHARES
+        return np.asarray(np.bitwise_count(self._sketches.take(places, 0) ^ np.frombuffer(bits, np.uint64)) @ SHARES)
 
     def within(self, bits: bytes, radius: float, places: Places) -> Places:
         return places[self.distances(bits, places) <= radius] if len(places) else places
@@ -87,7 +87,7 @@ class Index:
     def near(self, query: Query) -> Places:
         rows = self._rows[:, : math.ceil(self.used / 64)]
         agreeing = np.bitwise_and.reduce(rows[query.ones]) & ~np.bitwise_or.reduce(rows[query.zeros])
-        words = agreeing.nonzero()[0]
+        words: Places = agreeing.nonzero()[0]
         if not len(words):
             return words
         found = np.unpackbits(agreeing[words].view(np.uint8)).nonzero()[0]

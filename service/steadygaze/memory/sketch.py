@@ -81,7 +81,7 @@ class Sketcher:
 
     def _projections(self, thumbnails: NDArray[np.float32]) -> NDArray[np.float32]:
         # NumPy multiplies a stack one small matrix at a time, so BLAS starts no threads, and no image affects another.
-        values = self._down @ (thumbnails.reshape(-1, SIDE, 3 * SIDE) - 127.5) @ self._across
+        values: NDArray[np.float32] = self._down @ (thumbnails.reshape(-1, SIDE, 3 * SIDE) - 127.5) @ self._across
         for factors in self._factors:
             values = self._down @ (values * factors) @ self._mixing
         return values.reshape(len(values), -1)[:, :BITS]
