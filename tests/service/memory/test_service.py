@@ -90,6 +90,9 @@ def test_a_batch_is_frozen_as_single_requests_are(server):
 
 def test_the_two_examples_keep_their_answers(server):
     answers = [server.classify(file, heatmap="grid").json() for _ in range(12) for file in (CAT, ATTACKED)]
+    # A graph's last digits depend on how many threads ran it, and only the p-value is not rounded.
+    p_values = [one["flag"].pop("p_value") for one in answers]
+    assert p_values == pytest.approx(p_values[:2] * 12, rel=1e-4)
     assert answers == answers[:2] * 12
     assert [one["flag"]["flagged"] for one in answers[:2]] == [False, True]
 
