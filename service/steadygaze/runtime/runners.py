@@ -71,7 +71,7 @@ class Reading(NamedTuple):
         return cls(*outputs, *reasons, *([np.ones_like(score)] if missing else []))
 
     def row(self, index: int) -> "Reading":
-        return Reading(*(output[index] for output in self))
+        return Reading._make([output[index] for output in self])
 
 
 def join(readings: Sequence[Reading]) -> Reading:

@@ -90,6 +90,9 @@ def test_a_batch_is_frozen_as_single_requests_are(server):
 
 def test_the_two_examples_keep_their_answers(server):
     answers = [server.classify(file, heatmap="grid").json() for _ in range(12) for file in (CAT, ATTACKED)]
+    # A graph's last digits depend on how many threads ran it, and only the p-value is not rounded.
+    p_values = [one["flag"].pop("p_value") for one in answers]
+    assert p_values == pytest.approx(p_values[:2] * 12, rel=1e-4)
     assert answers == answers[:2] * 12
     assert [one["flag"]["flagged"] for one in answers[:2]] == [False, True]
 
@@ -125,7 +128,7 @@ def test_replicas_share_their_memory_and_outlive_its_store():
         assert first.metric("memory_unshared_total") == 2
         with store(port), redis.Redis(port=port, protocol=2) as direct:
             eventually(lambda: first.classify(CAT) and first.logged("the memory's store is back"))
-            direct.xadd("steadygaze:memory:1", {"event": "not one"})
+            direct.xadd("steadygaze:memory:2", {"event": "not one"})
             assert [near(first, file) for file in copies(3)] == [0, 1, 2]
             with serving(*options) as second:
                 answers = [
