@@ -81,6 +81,10 @@ class Index:
         # A product adds up short rows much faster than `sum` does.
         return np.asarray(np.bitwise_count(self._sketches.take(places, 0) ^ np.frombuffer(bits, np.uint64)) @ SHARES)
 
+    def distance_to_majority(self, bits: bytes, places: Places) -> float:
+        differing = np.unpackbits((self._sketches[places] ^ np.frombuffer(bits, np.uint64)).view(np.uint8), 1)
+        return float(np.mean(differing.mean(0) >= 0.5))
+
     def within(self, bits: bytes, radius: float, places: Places) -> Places:
         return places[self.distances(bits, places) <= radius] if len(places) else places
 

@@ -12,6 +12,9 @@ FAINT_REACH = 1.45
 SAME_TINT = 5
 """A perturbation turns a faint image's sketch further. So between faint images whose mean colours are within this
 many levels, the radius is `FAINT_REACH` times as large."""
+CROWD, CROWD_REACH, CROWD_WINDOW = 32, 2.2, 1024
+"""A crowd is at least so many images, within so many times the radius, among so many of the latest."""
+FAINT_CENTRE = 1.8
 ENTRY = np.dtype(
     [
         *(("time", "f8"), ("digest", "V8"), ("upload", "V8"), ("origin", "V8")),
@@ -32,7 +35,16 @@ class Recent:
         if tint:
             further = self.index.within(query.bits, FAINT_REACH * query.radius, self._tinted(tint))
             places = np.union1d(places, further) if len(further) else places
+        if len(places) < CROWD and len(crowd := self._crowd_around(query, FAINT_CENTRE if tint else 1)):
+            places = np.union1d(places, crowd)
         return places[self.entries["time"][places] > since] if len(places) else places
+
+    def _crowd_around(self, query: Query, reach: float) -> Places:
+        """Copies so noisy that they are not near each other still average out to the image that they were made from."""
+        latest = np.arange(self._count - min(CROWD_WINDOW, self.index.used), self._count) % len(self.entries)
+        crowd = self.index.within(query.bits, CROWD_REACH * query.radius, latest)
+        centred = len(crowd) >= CROWD and self.index.distance_to_majority(query.bits, crowd) <= reach * query.radius
+        return crowd if centred else crowd[:0]
 
     def _tinted(self, tint: bytes) -> Places:
         alike = self._faint[: self.index.used].copy()

@@ -7,6 +7,7 @@ from pictures import crops
 from steadygaze.memory.events import Addition, Sighting
 from steadygaze.memory.index import Index, Query
 from steadygaze.memory.radius import DEFAULT_RADIUS, radius_for
+from steadygaze.memory.recent import CROWD
 from steadygaze.memory.rules import MANY, Memories
 from steadygaze.memory.searches import MOST_SEARCHES
 from steadygaze.memory.sketch import BITS, Sketcher
@@ -154,3 +155,20 @@ def test_a_fixed_cameras_frames_narrow_the_radius():
     assert radius_for(np.stack([junk(seed) for seed in range(50)])) == DEFAULT_RADIUS
     assert 0 < radius_for(np.stack([copy(PHOTO, seed, 40) for seed in range(50)])) < DEFAULT_RADIUS / 2
     assert radius_for(np.stack([copy(PHOTO, seed, 1) for seed in range(50)])) == 0
+
+
+def blotched(image, seed, levels):
+    noise = np.random.default_rng(seed).choice([-levels, levels], (16, 16, 3)).repeat(4, 0).repeat(4, 1)
+    return (image + noise).clip(0, 255).astype(np.uint8)
+
+
+def test_an_image_conflicts_with_a_crowd_of_copies_that_are_each_too_noisy_to_be_near():
+    memories = Memories(300, 60)
+    for seed in range(200):
+        assert not tell(memories, blotched(PHOTO, seed, 30)).near_copies
+        tell(memories, junk(seed))
+    assert tell(memories, copy(PHOTO, 0), label=1).conflict
+    alone = Memories(300, 60)
+    for seed in range(200, 200 + CROWD // 2):
+        tell(alone, blotched(PHOTO, seed, 30))
+    assert not tell(alone, copy(PHOTO, 0), label=1).conflict

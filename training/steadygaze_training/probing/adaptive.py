@@ -27,21 +27,28 @@ async def transfer(prober: Prober) -> None:
         await prober.ask(prober.transferred)
 
 
-async def oars(prober: Prober) -> None:
+def oars(head_start: float) -> Search:
     """Feng et al., 2023, on NES: enlarge the noise until the copies are no longer near, and resample any that is.
 
-    All requests but the last estimate one gradient. The last is the only one near the original.
+    All requests but the last estimate one gradient. The last is the only one near the original, and so the noise may
+    have to be larger than the answers show: it is at least `head_start` times the budget.
     """
-    strength, noises, leads = float(prober.levels), [], []
-    while prober.left > 1:
-        noise = strength * prober.signs(coarse_cells(prober))
-        reply = await prober.ask(prober.original + noise)
-        strength = min(128, strength * 1.25) if reply.near_copies else max(prober.levels, strength * 0.99)
-        if not reply.frozen:
-            noises.append(np.sign(noise).astype(np.int8))
-            leads.append(reply.lead)
-    gradient = sum(((lead - np.mean(leads)) * noise for lead, noise in zip(leads, noises, strict=True)), 0 * noises[0])
-    await prober.ask(prober.within(-prober.levels * np.sign(gradient)))
+
+    async def run(prober: Prober) -> None:
+        strength = least = head_start * prober.levels
+        noises, leads = [], []
+        while prober.left > 1:
+            noise = strength * prober.signs(coarse_cells(prober))
+            reply = await prober.ask(prober.original + noise)
+            strength = min(128, strength * 1.25) if reply.near_copies else max(least, strength * 0.99)
+            if not reply.frozen:
+                noises.append(np.sign(noise).astype(np.int8))
+                leads.append(reply.lead)
+        mean = np.mean(leads)
+        gradient = sum(((lead - mean) * noise for lead, noise in zip(leads, noises, strict=True)), 0 * noises[0])
+        await prober.ask(prober.within(-prober.levels * np.sign(gradient, dtype=np.float64)))
+
+    return run
 
 
 def on_a_copy(disguise: Callable[[Levels], Levels]) -> Search:

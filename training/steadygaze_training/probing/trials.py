@@ -29,7 +29,8 @@ PLAIN: dict[str, Search] = {
     "RayS": plain.rays,
 }
 ADAPTIVE: dict[str, Search] = {
-    "OARS on NES": adaptive.oars,
+    "OARS on NES": adaptive.oars(1),
+    "OARS, with four times the noise": adaptive.oars(4),
     "On a brightened copy": adaptive.on_a_copy(adaptive.brightened),
     "On a mirrored copy": adaptive.on_a_copy(adaptive.mirrored),
     "On a shifted copy": adaptive.on_a_copy(adaptive.shifted),
