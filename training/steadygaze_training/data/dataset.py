@@ -52,11 +52,11 @@ class DataFiles:
         if unknown := sorted(validation.keys() - training.keys()):
             raise DataError(f"the validation images have classes that {source} lacks: {', '.join(unknown)}")
         labels = sorted(training)
-        indexed = (
+        trained, watched = (
             {path: index for index, label in enumerate(labels) for path in part.get(label, ())}
             for part in (training, validation)
         )
-        return cls(labels, *indexed)
+        return cls(labels, trained, watched)
 
     def thinned(self, most: int | None, seed: int) -> Self:
         """A copy with at most `most` training images, which keeps the classes' proportions."""

@@ -20,7 +20,7 @@ ANY = Sureness(-np.inf, -np.inf)
 
 
 def _sure(outcome: Outcome, least: Sureness) -> Mask:
-    return np.logical_not(is_unsure(outcome.answers, least, outcome.answers.flagged))
+    return ~np.asarray(is_unsure(outcome.answers, least, outcome.answers.flagged), bool)
 
 
 def _row(clean: Outcome, attacked: list[Outcome], least: Sureness) -> dict[str, Share | None]:

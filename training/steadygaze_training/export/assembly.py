@@ -41,7 +41,9 @@ class Assembly:
     def __init__(self, plan: ExportPlan, pixels: Pixels, clear_lead: float | None = None) -> None:
         size, second = plan.sentinel.input.size, plan.second_input
         self._plan, self.clear_lead = plan, clear_lead
-        self._design = Design(size, tuple(plan.votes), plan.view, plan.stretch, second and second.size, clear_lead)
+        self._design = Design(
+            size, tuple(plan.votes), plan.view, plan.stretch, second.size if second else None, clear_lead
+        )
         self.purified_size, self.enlarges = purified_size(size), False
         self._networks = {SENTINEL: plan.sentinel.graph}
         self._networks |= {member_name(index): member.graph for index, member in enumerate(plan.members)}

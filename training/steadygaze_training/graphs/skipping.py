@@ -31,7 +31,7 @@ def _skip(graph: ir.Graph, features: ir.Value, shape: Sequence[int], doubt: ir.V
     copies = {one: inside("GatherND", one, rows) for one in inputs}
     for node in nodes:
         outputs = [ir.Value(name=f"{one.name}.asked") for one in node.outputs]
-        read = [copies.get(one, one) for one in node.inputs]
+        read = [one and copies.get(one, one) for one in node.inputs]
         asked.append(
             ir.Node(node.domain, node.op_type, read, node.attributes.values(), outputs=outputs, name=node.name)
         )

@@ -53,7 +53,8 @@ class ForeignTrunk(nn.Module):
         assert grid is not None
         if grid.channels_first:
             return features
-        return features.flatten(1, -2)[:, grid.extra_tokens :].transpose(1, 2).unflatten(2, (grid.side, grid.side))
+        cells = features.flatten(1, -2)[:, grid.extra_tokens :].transpose(1, 2)
+        return torch.unflatten(cells, 2, (grid.side, grid.side))
 
 
 class Grafted(BaseModel, frozen=True, extra="forbid"):
