@@ -1,5 +1,6 @@
 import argparse
 import os
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.importing.preprocessing import Preprocessing
 from steadygaze_training.importing.pytorch import import_pytorch
 from steadygaze_training.importing.source import Source
+from steadygaze_training.importing.weights import read_tensors
 
 LABELS = ["a", "b", "c"]
 PLAIN = Preprocessing(size=64, mean=(0, 0, 0), std=(1, 1, 1))
@@ -129,11 +131,36 @@ def test_code_in_a_file_never_runs(tmp_path, function, zipped):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_pickled_model_and_a_cut_file_are_refused_with_the_cause(tmp_path):
-    torch.save(toy(), tmp_path / "w")
+def test_the_legacy_format_gives_views_parameters_and_every_type_beside_other_objects(tmp_path):
+    base = torch.arange(24.0).reshape(4, 6)
+    tensors = {str(kind): base.to(kind) for kind in (torch.float64, torch.half, torch.bfloat16, torch.long, torch.bool)}
+    tensors |= {"view": base.T[2:, ::2], "parameter": nn.Parameter(base), "empty": base.new(0), "one": base.sum()}
+    others = {"args": argparse.Namespace(lr=0.1), "best": np.float64(0.5), "more": Hyperparameters(data=Path("a"))}
+    torch.save(tensors | others, tmp_path / "w", _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_tensors(tmp_path / "w"), tensors, rtol=0, atol=0)
+
+
+def test_a_legacy_file_is_refused_wherever_it_is_cut_and_if_a_view_leaves_its_storage(tmp_path):
+    torch.save({"w": torch.ones(77)[:55]}, path := tmp_path / "w", _use_new_zipfile_serialization=False)
+    whole = path.read_bytes()
+    longer = whole.replace(pickle.BININT1 + bytes([55]), pickle.BININT1 + bytes([78]))
+    for content in [longer, *(whole[:end] for end in range(len(whole)))]:
+        path.write_bytes(content)
+        with pytest.raises(ParameterError):
+            read_tensors(path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickled_model_is_refused_with_advice(tmp_path, zipped):
+    torch.save(toy(), tmp_path / "w", _use_new_zipfile_serialization=zipped)
     with pytest.raises(ParameterError, match=r"model\.state_dict\(\)"):
         logits("test_resnet", tmp_path / "w")
-    (tmp_path / "cut").write_bytes((tmp_path / "w").read_bytes()[:5000])
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_cut_file_is_called_damaged(tmp_path, zipped):
+    torch.save(toy().state_dict(), tmp_path / "w", _use_new_zipfile_serialization=zipped)
+    (tmp_path / "cut").write_bytes((tmp_path / "w").read_bytes()[:-5000])
     with pytest.raises(ParameterError, match="damaged"):
         logits("test_resnet", tmp_path / "cut")
 

@@ -5,7 +5,7 @@ import pickle
 import re
 import textwrap
 import zipfile
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from steadygaze.errors import ParameterError
+from steadygaze_training.importing.legacy import inert, is_legacy, load_legacy
 from steadygaze_training.importing.source import Source
 
 Tensors = dict[str, Tensor]
@@ -25,8 +26,6 @@ WRAPPERS = ("module", "_orig_mod")
 ONLY_FOR_TRAINING = re.compile(r"aux|criterion|loss|metric|acc|n_averaged", re.IGNORECASE)
 NORMALISATION = re.compile(r"(^|\.)((pixel|image|img)_)?(mean|std|mu|sigma)$")
 AVERAGED = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])", re.IGNORECASE)
-COMMON_EXTRAS = ["argparse.Namespace", "numpy.core.multiarray.scalar", "numpy.dtype"]
-"""For files in PyTorch's oldest format, whose classes it cannot list."""
 NAMES_SHOWN = 3
 
 log = logging.getLogger(__name__)
@@ -34,20 +33,6 @@ log = logging.getLogger(__name__)
 
 class MismatchError(ParameterError):
     pass
-
-
-def _inert(name: str) -> tuple[type, str]:
-    """A stand-in for a class or function that a checkpoint names, such as those of its hyperparameters."""
-
-    class Inert:
-        def __new__(cls, *arguments: Any) -> Any:
-            # PyTorch puts items only into real dicts, and subclasses of dict are made without arguments.
-            return super().__new__(cls) if arguments and "dict" not in name.lower() else OrderedDict()
-
-        def __setstate__(self, state: Any) -> None:
-            pass
-
-    return Inert, name
 
 
 def _unwrapped(name: str) -> str:
@@ -71,19 +56,19 @@ def read_tensors(path: Path) -> Tensors:
     """Every tensor in the file, named by its path through the nested dicts."""
     advice = "save the weights alone, with torch.save(model.state_dict(), FILE)"
     with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+        start = file.read(32)
     try:
-        if is_safetensors:
+        if is_legacy(start):
+            stored = load_legacy(path)
+        elif start[8:9] == b"{":
             stored = load_file(path)
-        elif zipfile.is_zipfile(path) and any(name.endswith("/constants.pkl") for name in _members(path)):
+        elif not zipfile.is_zipfile(path):
+            raise ParameterError(f"{path} is damaged, or is not a weights file; {advice}")
+        elif any(name.endswith("/constants.pkl") for name in _members(path)):
             raise ParameterError(f"{path} is a TorchScript program, which is never run; {advice}")
         else:
-            unknown = (
-                torch.serialization.get_unsafe_globals_in_checkpoint(path)
-                if zipfile.is_zipfile(path)
-                else COMMON_EXTRAS
-            )
-            with torch.serialization.safe_globals([*map(_inert, unknown)]):
+            unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            with torch.serialization.safe_globals([(inert(name), name) for name in unknown]):
                 stored = torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ParameterError(
@@ -99,6 +84,7 @@ def read_tensors(path: Path) -> Tensors:
         LookupError,
         TypeError,
         AttributeError,
+        OverflowError,
     ) as error:
         cause = textwrap.shorten(str(error), 120)
         raise ParameterError(f"{path} is damaged, or is not a weights file ({cause}); {advice}") from error
