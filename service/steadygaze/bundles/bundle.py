@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -48,6 +49,8 @@ class Bundle:
     @classmethod
     def _in_folder(cls, named: Path, source: str | Path) -> Self:
         path = named.resolve()
+        if path.is_dir() and not os.access(path, os.X_OK):
+            raise BundleError(f"{source} cannot be read: Permission denied")
         if not (path / MANIFEST_FILE).is_file():
             raise BundleError(
                 f"{source} is not a bundle: give a folder with a {MANIFEST_FILE}, or {' or '.join(BUILT_IN)}"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import stat
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +33,7 @@ def _visible(folder: Path) -> list[Path]:
 
 def _is_folder(entry: Path) -> bool:
     """A link into a forbidden place counts as a file, and fails alone. A folder that cannot be entered raises."""
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+    return os.path.isdir(entry) if stat.S_ISLNK(mode := entry.lstat().st_mode) else stat.S_ISDIR(mode)  # noqa: PTH112
 
 
 def _skip(folder: Path, error: OSError) -> None:
@@ -64,8 +65,11 @@ def find_images(paths: Iterable[Path], on_unreadable: Callable[[Path, OSError], 
     """The files named, and the images in the folders named."""
     found: list[Path] = []
     for path in paths:
-        if not path.exists():
-            raise DataError(f"{path} does not exist")
+        # `Path.exists` would report a path in a forbidden folder as missing.
+        try:
+            path.stat()
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise DataError(f"{path} does not exist") from error
         inside = images_below(path, on_unreadable) if path.is_dir() else [path]
         if not inside:
             raise DataError(f"{path} holds no {FORMAT_NAMES} files")
@@ -84,7 +88,7 @@ def class_folders(root: Path) -> dict[str, Path]:
     """The folders in `root` by name. Names are normalised to NFC, because macOS stores them decomposed."""
     if not root.is_dir():
         raise DataError(f"{root} is not a folder")
-    return {unicodedata.normalize("NFC", entry.name): entry for entry in _visible(root) if entry.is_dir()}
+    return {unicodedata.normalize("NFC", entry.name): entry for entry in _visible(root) if _is_folder(entry)}
 
 
 def class_indices(labels: Sequence[str], aliases: Mapping[str, int]) -> dict[str, int]:

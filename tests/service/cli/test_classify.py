@@ -35,6 +35,9 @@ def test_json_lines_are_the_apis_answers_and_a_bad_file_is_named_and_passed(serv
         str(folder / name) for name in ("a.JPG", "b.png", "deeper/a.png", "gone.jpg")
     ]
     expected = server.batch([CAT, b"words", ATTACKED]).json()["results"]
+    # The score's last digits depend on which images share a batch.
+    for answer in expected[::2]:
+        answer["flag"]["p_value"] = pytest.approx(answer["flag"]["p_value"], rel=1e-4)
     assert lines[:3] == [{name: one[name] for name in one if remote or name != "probing"} for one in expected]
     assert "b.png: the file is not an image" in result.stderr
     assert "gone.jpg: the file cannot be read" in result.stderr
@@ -126,13 +129,28 @@ def test_an_overlay_is_not_written_through_a_dangling_symlink(tmp_path):
     assert sorted(file.name for file in tmp_path.iterdir()) == ["cat-heatmap-2.jpg", "cat-heatmap.jpg"]
 
 
+def unprivileged(*arguments):
+    # Root can read anything, until it gives up that capability.
+    dropping = [program("setpriv"), "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    return subprocess.run([*dropping, *COMMAND, *arguments], capture_output=True, text=True)
+
+
+def test_a_forbidden_bundle_or_image_is_not_called_missing(folder, toy, tmp_path):
+    for forbidden in (folder, toy):
+        forbidden.chmod(0)
+    bundle = unprivileged("classify", EXAMPLES, "--model", toy)
+    images = unprivileged("calibrate", "cifar10", "--data", folder / "deeper", "--out", tmp_path / "out")
+    for forbidden in (folder, toy):
+        forbidden.chmod(0o700)
+    assert "Permission denied" in one_line(bundle)
+    assert "Permission denied" in one_line(images)
+
+
 @pytest.mark.parametrize("mode", [0o000, 0o444])
 def test_an_unreadable_subfolder_is_named_and_the_rest_is_classified(folder, mode):
     (folder / "b.png").unlink()
     (folder / "deeper").chmod(mode)
-    # Root can read anything, until it gives up that capability.
-    unprivileged = [program("setpriv"), "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
-    result = subprocess.run([*unprivileged, *COMMAND, "classify", folder], capture_output=True, text=True)
+    result = unprivileged("classify", folder)
     (folder / "deeper").chmod(0o700)
     assert (result.returncode, result.stdout.splitlines()[-1].split()[0]) == (1, "cat")
     assert "deeper: the folder cannot be read: Permission denied" in result.stderr
