@@ -1,7 +1,6 @@
 """Write the API's answer for an upload."""
 
 from collections.abc import Iterable
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -26,8 +25,6 @@ from steadygaze.schemas import (
 OVERLAY_SIDE = 256
 MOST_ENLARGED = 2
 LAYER_SIDE = 512
-
-Value = TypeVar("Value")
 
 
 class Writer:
@@ -62,7 +59,7 @@ class Writer:
         place = {"region": picture.region, "frame": picture.frame, "share": round(picture.share, 4)}
         return Part.model_validate(vars(prediction) | place | {"unsure": part.unsure, "flag": part.flag})
 
-    def _by_view(self, values: Iterable[Value]) -> dict[str, Value]:
+    def _by_view[Value](self, values: Iterable[Value]) -> dict[str, Value]:
         """The purified view is both smoothed and squeezed, so it answers to those names too."""
         named: dict[str, Value] = dict(zip(self._manifest.flag.views, values, strict=True))
         return {view: named.get(view) or named["purified"] for view in VIEW_NAMES} | named

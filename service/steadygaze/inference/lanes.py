@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import TypeVar
 
 from steadygaze.cpus import give_way
 from steadygaze.imaging.cost import OverBudgetError
@@ -22,8 +21,6 @@ from steadygaze.settings import Settings
 TINY_PIXELS, TINY_BYTES = 64 * 64, 2**13
 LIGHT_PIXELS, LIGHT_BYTES = 1_000_000, 2**20
 
-Result = TypeVar("Result")
-
 
 class Lanes:
     def __init__(self, settings: Settings) -> None:
@@ -35,7 +32,7 @@ class Lanes:
         self.heavy_pace = Pace()
         """The time that each large image adds to the wait of those behind it."""
 
-    async def in_thread(self, work: Callable[[], Result]) -> Result:
+    async def in_thread[Result](self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._light, work)
 
     async def original(self, upload: Upload) -> Original:

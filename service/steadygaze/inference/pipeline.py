@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from steadygaze.errors import ForbiddenError
 from steadygaze.imaging.decode import Picture
@@ -30,7 +29,6 @@ from steadygaze.settings import Settings
 
 HEATMAP_SIDE = 512
 
-Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
@@ -100,6 +98,6 @@ class Pipeline:
         recalled = await self._recall(upload.caller.key, model, deciding)
         return [Finding(*part, one) for part, one in zip(parts, recalled, strict=True)]
 
-    async def _render(self, work: Callable[[], Result], *, tiny: bool = False) -> Result:
+    async def _render[Result](self, work: Callable[[], Result], *, tiny: bool = False) -> Result:
         with self._metrics.timing("render"):
             return work() if tiny else await self.lanes.in_thread(work)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from typing import BinaryIO, Self, TypedDict, TypeVar, Unpack
+from typing import BinaryIO, Self, TypedDict, Unpack
 
 from pydantic import ValidationError
 
@@ -14,7 +14,6 @@ from steadygaze.errors import ParameterError, SteadygazeError, UnavailableError,
 from steadygaze.imaging.convert import ImageLike, as_file, is_one_image
 from steadygaze.schemas import ClassifyOptions, Failure, HeatmapDetail, ModelInfo
 
-Reply = TypeVar("Reply")
 FILES_OWN_FAULTS = {400, 413, 415, 422}
 
 

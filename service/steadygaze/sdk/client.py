@@ -4,7 +4,7 @@ import os
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 from urllib.parse import urlencode
 
 import urllib3
@@ -14,7 +14,6 @@ from steadygaze.errors import ParameterError, ServiceError, UnknownModelError
 from steadygaze.schemas import Answer, ClassifyOptions, LabelOnly, ModelInfo, Models, Problem
 from steadygaze.sdk.base import BaseClassifier
 
-Document = TypeVar("Document")
 ANSWER, MODELS = TypeAdapter[Answer](Answer), TypeAdapter(Models)
 BAD_GATEWAY = 502
 
@@ -89,7 +88,7 @@ class Client(BaseClassifier[Answer]):
             cause = getattr(error, "reason", error)
             raise ServiceError(f"no answer from {self._url} ({cause.__cause__ or cause}); is it running?") from error
 
-    def _ask(self, schema: TypeAdapter[Document], route: str, file: BinaryIO | None = None) -> Document:
+    def _ask[Document](self, schema: TypeAdapter[Document], route: str, file: BinaryIO | None = None) -> Document:
         while True:
             answered, response = self._answered, self._send(route, file)
             # A slow model refuses some of this client's connections for as long as the others keep it busy.

@@ -144,7 +144,8 @@ class TrialRunner:
         answers = served.answer(inputs, arrivals)
         through = np.flatnonzero((answers.label != self._sample.truth[part]) & ~answers.flagged)
         # The failures worth showing are those that were classified correctly before the attack.
-        turned = through[served.logits(originals[through]).argmax(1).cpu().numpy() == self._sample.truth[part][through]]
+        before = served.logits(originals[through.tolist()]).argmax(1).cpu().numpy()
+        turned = through[before == self._sample.truth[part][through]]
         shown = np.union1d([0], turned[:PICTURES_KEPT]).astype(int)
         classes = len(served.bundle.manifest.labels)
         measures = {

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 MOST_EXTRA_TOKENS = 8
-
-Key = TypeVar("Key")
 
 
 class Grid(NamedTuple):

@@ -112,7 +112,7 @@ def equalised(source: onnx.ModelProto, *inputs: Pixels) -> onnx.ModelProto:
     peaks = _channel_peaks(source, [name for names in kept for name in names], inputs)
     gains: dict[ir.Value | None, Floats] = {}
     for group, names in zip(groups, kept, strict=True):
-        shares = np.max([peaks[name] / max(peaks[name].max(), 1e-30) for name in names], 0)
+        shares = np.max([peaks[name] / peaks[name].max(initial=1e-30) for name in names], 0)
         gains |= dict.fromkeys(group, (shares.clip(1e-12) ** -STRENGTH).clip(max=MOST_GAIN))
     made: dict[str, ir.Value] = {}
     for node in [node for node in graph if _is_convolution(node)]:

@@ -41,7 +41,7 @@ async def oars(prober: Prober) -> None:
             noises.append(np.sign(noise).astype(np.int8))
             leads.append(reply.lead)
     gradient = sum(((lead - np.mean(leads)) * noise for lead, noise in zip(leads, noises, strict=True)), 0 * noises[0])
-    await prober.ask(prober.within(-prober.levels * np.sign(gradient)))
+    await prober.ask(prober.within(-prober.levels * np.sign(gradient, dtype=np.float64)))
 
 
 def on_a_copy(disguise: Callable[[Levels], Levels]) -> Search:
