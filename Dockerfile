@@ -1,5 +1,5 @@
-# Any base with Python 3.11 or newer and its venv module will do.
-ARG BASE_IMAGE=python:3.13-slim-bookworm
+# Any base with Python 3.14 and its venv module will do.
+ARG BASE_IMAGE=python:3.14-slim-trixie
 
 FROM ${BASE_IMAGE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/steadygaze/bin:/usr/local/bin:/usr/bin:/bin

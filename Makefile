@@ -1,4 +1,6 @@
-PYTHON ?= python3
+# `python3` may be a release for which ONNX Runtime has no build yet.
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 BIN := .venv/bin
 
 .PHONY: serve install-train test lint lock
@@ -20,8 +22,8 @@ lint: .venv/dev.stamp
 
 # Pins what the container images install. It needs uv.
 lock:
-	uv pip compile --quiet --upgrade --universal --python-version 3.14 --extra cuda --no-header --no-annotate \
-		pyproject.toml --output-file deploy/constraints.txt
+	uv pip compile --quiet --upgrade --universal --python-version $(PYTHON_VERSION) --extra cuda \
+		--no-header --no-annotate pyproject.toml --output-file deploy/constraints.txt
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
