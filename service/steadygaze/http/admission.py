@@ -41,10 +41,13 @@ class Admission:
         self._settings, self._metrics, self._heavy_pace = settings, metrics, heavy_pace
         self._all: defaultdict[str, Requests] = defaultdict(Counter)
         self._large: defaultdict[str, Requests] = defaultdict(Counter)
+        self._overflowing: defaultdict[str, Requests] = defaultdict(Counter)
+        """Batches that turned out to be large when there was no room for that."""
 
     def check(self, model: ServedModel, images: int, *, large: bool) -> None:
         self._check_all(model, self._all[model.info.model], images)
-        if large:
+        # Any batch could be another of those, and together they would take the small images' half of the queue.
+        if large or (images > 1 and places(self._overflowing[model.info.model])):
             self._check_large(model.info.model, images)
 
     def _check_all(self, model: ServedModel, requests: Requests, images: int) -> None:
@@ -64,21 +67,34 @@ class Admission:
 
     @contextmanager
     def place(self, model: ServedModel, images: int, *, large: bool) -> Iterator[Place]:
-        """Hold places in the queue. A small file can turn out to hold a large image, or several parts."""
+        """Hold places in the queue. A small file can turn out to hold a large image, or several parts.
+
+        A lone upload can still be refused then, since the model has done nothing for it. A batch always goes on.
+        """
         self.check(model, images, large=large)
         name, depth = model.info.model, self._metrics.queue_depth(model.info.model)
-        joined = [self._all[name], self._large[name]] if large else [self._all[name]]
+        joined: list[Requests] = []
+
+        def join(requests: Requests) -> None:
+            requests[images] += 1
+            joined.append(requests)
 
         def count_as_large() -> None:
-            if len(joined) == 1:
+            if len(joined) > 1:
+                return
+            try:
                 self._check_large(name, images)
-                self._large[name][images] += 1
-                joined.append(self._large[name])
+            except OverloadedError:
+                if images == 1:
+                    raise
+                join(self._overflowing[name])
+            join(self._large[name])
 
         @contextmanager
         def count_more(parts: int) -> Iterator[None]:
-            # A request does not wait behind itself, or a slow model could never take it.
-            self._check_all(model, self._all[name] - own - Counter([images]), 1)
+            if images == 1:
+                # A request does not wait behind itself, or a slow model could never take it.
+                self._check_all(model, self._all[name] - Counter([1]), 1)
             adjust(parts)
             try:
                 yield
@@ -87,13 +103,12 @@ class Admission:
 
         def adjust(parts: int) -> None:
             # They all go to the engine at once, as that many single images would.
-            for requests in (self._all[name], own):
-                requests[1] += parts
+            self._all[name][1] += parts
             depth.set(places(self._all[name]))
 
-        own: Requests = Counter()
-        for requests in joined:
-            requests[images] += 1
+        join(self._all[name])
+        if large:
+            join(self._large[name])
         depth.set(places(self._all[name]))
         try:
             yield Place(count_as_large, count_more)

@@ -25,7 +25,7 @@ class Caller(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A request's place in its model's queue. Each of these raises if there is no room."""
+    """A request's place in its model's queue. For a lone upload, each of these raises if there is no room."""
 
     count_as_large: Callable[[], None] = lambda: None
     count_more: Callable[[int], AbstractContextManager[object]] = nullcontext
