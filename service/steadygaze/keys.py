@@ -37,6 +37,8 @@ def named(keys: list[ApiKey]) -> list[ApiKey]:
 class Spending(NamedTuple):
     key: str
     images: int
+    done: bool = False
+    """Whether the work has been done. It is then never refused, and the key's next requests wait for it."""
 
 
 class Allowances:
@@ -51,7 +53,7 @@ class Allowances:
         """0, or else the seconds to wait. A batch that is larger than the bucket is let through when it is full."""
         (images, period), now = self._rates[spending.key], time.monotonic()
         owed, cost = max(0, self._full_at[spending.key] - now), spending.images * period / images
-        if (wait := owed + min(cost, period) - period) > 1e-9:
+        if not spending.done and (wait := owed + min(cost, period) - period) > 1e-9:
             return wait
         self._full_at[spending.key] = now + owed + cost
         return 0

@@ -1,9 +1,9 @@
 """Turn a request into its uploads, and hold their places in the queue while the client waits."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from io import BytesIO
 from tempfile import SpooledTemporaryFile
@@ -16,7 +16,7 @@ from steadygaze.errors import ParameterError, RateLimitError
 from steadygaze.http.admission import BATCH_WINDOW, Admission
 from steadygaze.http.bodies import LARGE_BODY, Body, Spool
 from steadygaze.http.forms import MANY, ONE, FormReader, files_in_json, is_json
-from steadygaze.inference.assessment import Upload
+from steadygaze.inference.assessment import Place, Upload
 from steadygaze.inference.model import ServedModel
 from steadygaze.keys import Spending
 from steadygaze.memory.keeper import KeeperLine
@@ -63,13 +63,29 @@ class Receiver:
             elif batch and not multipart:
                 raise ParameterError(f"a batch is a multipart form or JSON; send the images in a field named {MANY!r}")
             with self._admission.place(model, len(files), large=large) as queue:
-                await self._spend(request.state.caller.key, len(files))
+                if (key := request.state.caller.key) in self._limited:
+                    queue = await stack.enter_async_context(self._charging(key, len(files), queue))
                 yield [Upload(file, request.state.caller, place, queue) for place, file in enumerate(files)]
 
-    async def _spend(self, key: str | None, images: int) -> None:
-        if key and key in self._limited and (wait := await self._line.ask(Spending(key, images))):
+    @asynccontextmanager
+    async def _charging(self, key: str, images: int, queue: Place) -> AsyncIterator[Place]:
+        """Charge the key for the uploads now, and at the end for the further parts that were found in them."""
+        if wait := await self._line.ask(Spending(key, images)):
             self._metrics.limited(key).inc()
             raise RateLimitError(key, wait)
+        further: list[int] = []
+
+        @contextmanager
+        def count_more(parts: int) -> Iterator[None]:
+            with queue.count_more(parts):
+                further.append(parts)
+                yield
+
+        try:
+            yield queue._replace(count_more=count_more)
+        finally:
+            if further:
+                await self._line.ask(Spending(key, sum(further), done=True))
 
 
 async def _raw(body: Body, stack: AsyncExitStack) -> list[BinaryIO]:

@@ -76,6 +76,20 @@ def test_parts_count_as_work_in_the_queue():
         assert server.metric("queue_depth") == 0
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_parts_count_against_a_keys_rate_limit_and_may_overdraw_it(workers):
+    strip = saved(cat((16 * 5, 16)))
+    with serving(TOY, "--workers", workers, STEADYGAZE_API_KEYS="one rate=12/day,two rate=12/day") as server:
+        server.http.headers["X-API-Key"] = "one"
+        assert [len(one["parts"]) for one in server.batch([strip] * 2).json()["results"]] == [5, 5]
+        assert [server.classify(CAT).status_code for _ in range(3)] == [200, 200, 429]
+        server.http.headers["X-API-Key"] = "two"
+        *answered, refused = (server.classify(strip) for _ in range(4))
+        assert [reply.status_code for reply in (*answered, refused)] == [200, 200, 200, 429]
+        # It owes three images, needs a fourth, and earns one in two hours.
+        assert int(refused.headers["retry-after"]) == pytest.approx(4 * 7200, abs=600)
+
+
 @given(st.integers(0, 2**32), st.sampled_from([0.02, 0.05, 0.2]), st.floats(-1, 1))
 def test_the_limits_call_the_stated_share_of_new_images_unsure(seed, rate, correlation):
     measures = np.random.default_rng(seed).multivariate_normal([0, 0], [[1, correlation], [correlation, 1]], 8000)
