@@ -12,7 +12,7 @@ from PIL import Image
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 
-from browsing import find, on_screen, picture_of, texts
+from browsing import find, on_screen, outcome, picture_of, texts, visit
 from pictures import ATTACKED, CAT, DATA, cat, distance, saved
 from serving import KEY, eventually, program, serving
 
@@ -23,20 +23,6 @@ transfer.items.add(new File([Uint8Array.from(atob(content), (letter) => letter.c
 const event = new Event(kind, { bubbles: true, cancelable: true });
 document.body.dispatchEvent(Object.assign(event, { clipboardData: transfer, dataTransfer: transfer }));
 """
-
-
-def visit(browser, server):
-    browser.get(server.url)
-    eventually(lambda: find(browser, "#status").text)
-
-
-def outcome(browser):
-    """That of the open card, once every card has one."""
-    script = """
-    const open = document.querySelector("article");
-    return open && !document.querySelector(".tile[data-outcome=busy]") && open.dataset.outcome;
-    """
-    return eventually(lambda: browser.execute_script(script))
 
 
 def hand_over(browser, kind, name, content):

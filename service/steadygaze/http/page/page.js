@@ -1,6 +1,7 @@
 // The main page's settings, and the ways in which it takes pictures.
 
 import { afterTyping, byId } from "./dom.js";
+import { dropped } from "./folders.js";
 import { add, cards } from "./overview.js";
 import { Unreachable, ask } from "./service.js";
 import { percent } from "./words.js";
@@ -80,9 +81,11 @@ addEventListener("dragover", (event) => {
   byId("drop").classList.add("over");
 });
 addEventListener("dragleave", () => byId("drop").classList.remove("over"));
-addEventListener("drop", (event) => {
+addEventListener("drop", async (event) => {
   event.preventDefault();
   byId("drop").classList.remove("over");
-  take(event.dataTransfer.files);
+  const { files, note } = await dropped(event.dataTransfer);
+  take(files);
+  if (note) say(note);
 });
 loadModels();
