@@ -89,6 +89,11 @@ def browser(chromium):
     return chromium
 
 
+class Geckodriver(webdriver.FirefoxService):
+    def send_remote_shutdown_command(self):
+        """It has no such route, and Selenium leaves the refusal unclosed, which warns. A signal stops it instead."""
+
+
 @pytest.fixture(scope="session")
 def firefox():
     options = webdriver.FirefoxOptions()
@@ -99,7 +104,7 @@ def firefox():
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         options.proxy = webdriver.Proxy({"proxyType": "manual", "httpProxy": address, "sslProxy": address})
-        with webdriver.Firefox(options, webdriver.FirefoxService(program("geckodriver"))) as driver:
+        with webdriver.Firefox(options, Geckodriver(program("geckodriver"))) as driver:
             driver.set_window_size(1200, 900)
             yield driver
 

@@ -66,7 +66,7 @@ class Store:
     def _transaction(self, kind: str = "DEFERRED", *, new: bool = False) -> Iterator[sqlite3.Connection]:
         address = f"{(self._folder / DATABASE).resolve().as_uri()}?mode=rw"
         try:
-            with closing(sqlite3.connect(address, LOCK_SECONDS, isolation_level=None, uri=True)) as database:
+            with closing(sqlite3.connect(address, timeout=LOCK_SECONDS, isolation_level=None, uri=True)) as database:
                 database.row_factory = sqlite3.Row
                 if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
                     raise DataError(f"{self._folder} is a store of format {found}; upgrade steadygaze to open it")
