@@ -1,3 +1,4 @@
+import os
 import shutil
 import socket
 
@@ -11,6 +12,10 @@ from steadygaze.bundles.bundle import Bundle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+# Some machines mean "no limit" by a timeout of years, which overflows `poll` in the hub's client if a connection waits.
+if float(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
 
 @pytest.fixture(scope="session")
