@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import torch
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.detection import ATTACKS, ask, attacks_on_others, encode, share
@@ -31,6 +32,7 @@ FLOODING = {"cifar10": 1, "imagenet": 0.1}
 """The share of `--images` that floods each bundle."""
 SHIFTS: dict[str, Callable[[Pixels], list[bytes]]] = {
     "clean": encode,
+    "dithered": lambda pixels: encode(np.stack([Image.fromarray(one).convert("P").convert("RGB") for one in pixels])),
     "jpeg": lambda pixels: encode(pixels, "JPEG", quality=60),
     "noise": lambda pixels: encode(np.random.default_rng(0).normal(pixels, 8).round().clip(0, 255).astype(np.uint8)),
 }
@@ -112,13 +114,16 @@ def refit(test: Path, count: int, shift: str, work: Path) -> None:
     samples = {kind: written(work / kind, SHIFTS[kind](pixels[calibration])) for kind in ("clean", shift)}
     export = "export", "--sentinel", shipped.path / "sentinel.safetensors", "--data", data, "--calibration"
     command(*export, samples["clean"], "--out", work / "before")
+    # Any change to the fit moves the figures. This one shows by how much they move by chance.
+    command(*export, samples["clean"], "--seed", 1, "--out", work / "before, another seed")
     reviewed = judge_harmless(work / "before", SHIFTS[shift](pixels[traffic]), work / "store")
     command(*export, samples["clean"], "--reviewed", work / "store", "--out", work / "after")
     some, columns = held_out[: len(held_out) // 3], {}
     attacks = attacks_on_others(load_defence(shipped), pixels[some], truth[some])
-    for name in ("before", "after"):
-        command("calibrate", work / name, "--data", samples[shift], "--out", work / f"{name}, calibrated on {shift}")
-    for name in ("before", "after", f"before, calibrated on {shift}", f"after, calibrated on {shift}"):
+    recalibrated = {f"{name}, calibrated on {shift}": work / name for name in ("before", "after")}
+    for name, source in recalibrated.items():
+        command("calibrate", source, "--data", samples[shift], "--out", work / name)
+    for name in ("before", "before, another seed", "after", *recalibrated):
         with running(without_memory(str(work / name))) as server:
             columns[name] = [share(ask(server.url, make(pixels[held_out])).flagged) for make in SHIFTS.values()]
             right = ask(server.url, encode(pixels[some])).sentinel == truth[some]
@@ -138,7 +143,7 @@ def main() -> None:
     parser.add_argument("--cifar10", type=Path, required=True, help="with test/")
     parser.add_argument("--photos", type=Path, nargs="*", default=[], help="folders, to flood `imagenet` too")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--shift", choices=list(SHIFTS)[1:], default="noise", help="of the reviewed traffic")
+    parser.add_argument("--shift", choices=list(SHIFTS)[1:], default="dithered", help="of the reviewed traffic")
     parser.add_argument("--images", type=int, default=10_000, help="the flood of `imagenet` takes a tenth as many")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=8)
