@@ -1,3 +1,4 @@
+import os
 import shutil
 import socket
 
@@ -11,6 +12,10 @@ from steadygaze.bundles.bundle import Bundle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+# Some machines mean "no limit" by a timeout of years, which overflows `poll` in the hub's client if a connection waits.
+if float(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
 
 @pytest.fixture(scope="session")
@@ -89,6 +94,11 @@ def browser(chromium):
     return chromium
 
 
+class Geckodriver(webdriver.FirefoxService):
+    def send_remote_shutdown_command(self):
+        """It has no such route, and Selenium leaves the refusal unclosed, which warns. A signal stops it instead."""
+
+
 @pytest.fixture(scope="session")
 def firefox():
     options = webdriver.FirefoxOptions()
@@ -99,7 +109,7 @@ def firefox():
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         options.proxy = webdriver.Proxy({"proxyType": "manual", "httpProxy": address, "sslProxy": address})
-        with webdriver.Firefox(options, webdriver.FirefoxService(program("geckodriver"))) as driver:
+        with webdriver.Firefox(options, Geckodriver(program("geckodriver"))) as driver:
             driver.set_window_size(1200, 900)
             yield driver
 
