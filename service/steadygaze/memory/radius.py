@@ -3,7 +3,8 @@
 import numpy as np
 
 from steadygaze.imaging.decode import Pixels
-from steadygaze.memory.index import Index
+from steadygaze.memory.index import Index, Places
+from steadygaze.memory.recent import CROWD, CROWD_REACH
 from steadygaze.memory.sketch import Sketcher
 
 DEFAULT_RADIUS = 0.18
@@ -16,12 +17,19 @@ MARGIN = 0.6
 """A service remembers far more images than a calibration has, and so finds nearer ones."""
 
 
+def _nearest(index: Index, bits: bytes, others: Places) -> float:
+    """The distance to another image, or to the centre of a crowd of them if that is less."""
+    distances = index.distances(bits, others)
+    crowd = others[distances <= CROWD_REACH * DEFAULT_RADIUS]
+    return min(float(distances.min()), index.distance_to_majority(bits, crowd) if len(crowd) >= CROWD else 1)
+
+
 def radius_for(images: Pixels) -> float:
     """0 if the images are so alike that a search could not be told from them."""
     sketcher, chosen = Sketcher(b""), images[:MOST_IMAGES]
     sketches, index = [sketcher.sketch(pixels).bits for pixels in chosen], Index(len(chosen))
     index.put(0, b"".join(sketches))
-    nearest = [np.partition(index.distances(bits, np.arange(len(chosen))), 1)[1] for bits in sketches]
+    nearest = [_nearest(index, bits, np.delete(np.arange(len(chosen)), own)) for own, bits in enumerate(sketches)]
     radius = min(DEFAULT_RADIUS, round(MARGIN * float(np.quantile(nearest, DUPLICATED_SHARE)), 3))
     return radius if radius >= SMALLEST_RADIUS else 0
 
