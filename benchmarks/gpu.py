@@ -44,6 +44,16 @@ from steadygaze_training.train.run import train
 LEAST_SAME_LABEL, LARGEST_GAP = 0.98, 0.02
 """The gap is between two readings' probabilities, or their heatmaps, at the 99th percentile."""
 LEAST_TRAINED_ACCURACY = 0.2
+RECIPE = """
+extends = "small"
+augmentation.darkness = 0.1
+[members]
+lineup = [{ module = "fpas" }, { module = "anl", method = "fast" }]
+optimiser = "adamw"
+learning_rate = 0.002
+weight_perturbation = 0.01
+anchoring = 1
+"""
 
 Findings = dict[str, Any]
 
@@ -137,8 +147,8 @@ def classifier(bench: Bench) -> Findings:
 
 
 def http(bench: Bench) -> Findings:
-    if not find_spec("fastapi"):
-        return {"passed": True, "skipped": "FastAPI is not installed"}
+    if missing := [name for name in ("fastapi", "uvicorn", "httpx", "psutil") if not find_spec(name)]:
+        return {"passed": True, "skipped": f"{', '.join(missing)} not installed"}
     from benchmarks.servers import running, steadygaze
 
     def measure(name: str) -> Findings:
@@ -150,7 +160,8 @@ def http(bench: Bench) -> Findings:
 
 def training(bench: Bench) -> Findings:
     """A few epochs of tiny networks, through to a calibrated bundle that the GPU then runs."""
-    train(Recipe.load("small", epochs=2), Material(bench.data), bench.folder / "trained")
+    (recipe := bench.folder / "recipe.toml").write_text(RECIPE)
+    train(Recipe.load(str(recipe), epochs=2), Material(bench.data), bench.folder / "trained")
     bundle = Bundle.open(bench.folder / "trained")
     sample = Sample.draw(bench.data, bundle.manifest.labels, bundle.manifest.input, limit=500, seed=0)
     answers = read_all(bench.runner(bundle), sample.images.pixels).probabilities.argmax(1)

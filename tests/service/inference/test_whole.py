@@ -14,7 +14,7 @@ from PIL import Image
 from pictures import ATTACKED, CAT, DATA, cat, saved
 from serving import in_process, serving
 from steadygaze import Classifier
-from steadygaze.sureness import least_sure
+from steadygaze.sureness import least_sure, sureness_of
 from tiny import LABELS, stripes, write_classes
 
 TOY = DATA / "format-1"
@@ -120,3 +120,10 @@ def test_an_old_bundle_gets_unsure_from_calibrate_and_keeps_its_flag(tmp_path):
     assert [one.flag for one in before] == [one.flag for one in after]
     assert {one.unsure for one in before} == {None}
     assert np.mean([one.unsure for one in after]) < 0.15 < 0.5 < np.mean([one.unsure for one in mixed])
+
+
+@pytest.mark.parametrize(("gain", "lead"), [(1, 3), (1.5, 3), (2.5, 2.2), (4, 1)])
+def test_a_lead_counts_for_less_the_more_the_image_was_stretched(gain, lead):
+    shares = np.exp([4.0, 1, 0]) / np.exp([4.0, 1, 0]).sum()
+    assert sureness_of(shares, shares[None], np.float32(gain), 0.8).lead == pytest.approx(lead)
+    assert sureness_of(shares, shares[None], np.float32(gain), None).lead == pytest.approx(3)

@@ -251,3 +251,14 @@ def test_a_file_that_is_no_checkpoint_is_one_line(workshop, tmp_path):
     (tmp_path / "notes.json").write_text(json.dumps({"not": "weights"}))
     result = in_process("export", "--sentinel", tmp_path / "notes.json", "--data", workshop, "--out", tmp_path / "out")
     assert "cannot read the checkpoint" in result
+
+
+def test_a_quarter_of_darkened_images_is_unsure_and_ordinary_ones_keep_their_rate(exported):
+    pixels = stripes(400, seed=11)[0]
+    with Classifier(exported.path, device="cpu") as classifier:
+        ordinary, dark = (
+            np.mean([answer.unsure for answer in classifier.classify_many([*one], heatmap="none")])
+            for one in (pixels, (0.3 * pixels).round().astype(np.uint8))
+        )
+    assert ordinary < 0.1
+    assert dark > 0.17

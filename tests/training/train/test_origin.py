@@ -20,9 +20,13 @@ from steadygaze_training.importing.preprocessing import Preprocessing
 from steadygaze_training.importing.source import Source
 from steadygaze_training.networks.pretrained import Pretrained
 from steadygaze_training.tracing.networks import trace_network
+from steadygaze_training.train.distributed import Processes
 from steadygaze_training.train.origin import Origin, take_weights
+from steadygaze_training.train.prepare import Material, start
 from steadygaze_training.train.recipe import Recipe
+from steadygaze_training.train.stages import train_lineup
 from steadygaze_training.train.teaching import with_model_labels
+from steadygaze_training.train.workspace import Workspace
 from tiny import LABELS, stripes, write_checkpoints, write_classes
 
 FAST = """
@@ -115,3 +119,26 @@ def test_a_model_and_unlabelled_photos_give_an_accurate_bundle(own, tmp_path, ca
 def test_options_for_a_model_are_refused_without_one(tmp_path):
     for options in (["--unlabelled", tmp_path], ["--size", 64]):
         assert "need --from" in in_process("train", DATA / "toy-recipe.toml", *options, "--out", tmp_path / "out")
+
+
+def test_a_hand_written_network_is_really_trained(tmp_path):
+    torch.manual_seed(0)
+    source = Source(
+        "own_models:trained", given=Preprocessing(16, "squash", mean=(0, 0, 0), std=(1, 1, 1)), labels=LABELS
+    )
+    (tmp_path / "fast.toml").write_text(FAST)
+    material = Material(write_classes(tmp_path / "data", 200, 0), origin := Origin.open(source))
+    recipe, workspace = Recipe.load(str(tmp_path / "fast.toml"), epochs=1), Workspace(tmp_path / "out")
+    context = start(recipe, material, workspace, Processes(torch.device("cpu")), 0)
+    (member,), _ = train_lineup(context, context.recipe.members.lineup[:1])
+    before, after = (
+        next(one for one in model.modules() if isinstance(one, torch.nn.Conv2d)).weight
+        for model in (origin.members[0].network, member.network.backbone.foreign)
+    )
+    assert (before - after).abs().max() > 0.002
+
+
+def test_a_bundle_takes_no_other_weights_or_preprocessing(tmp_path):
+    assert "is a bundle" in in_process(
+        "train", "finetune", "--from", "cifar10", "--size", 64, "--out", tmp_path / "out"
+    )

@@ -75,6 +75,7 @@ def train(parser: ArgumentParser) -> None:
     add("--epochs", type=int, metavar="N", help="epochs for the members; also caps those of every other stage")
     add_budget(parser, "the recipe's")
     add("--from", dest="origin", metavar="SOURCE", help="the model to start from: a bundle, or any that protect takes")
+    add_import(parser)
     add("--unlabelled", type=Path, nargs="+", default=[], metavar="DIR", help="photos for that model to label")
     add("--photos", type=Path, nargs="+", default=[], metavar="DIR", help="more images to calibrate the flag on")
     add_notes(parser)

@@ -11,6 +11,7 @@ from steadygaze_training.commands.budget import budget_from
 from steadygaze_training.commands.source import source_from
 from steadygaze_training.importing.labels import read_labels
 from steadygaze_training.importing.source import Source
+from steadygaze_training.networks.imported import TRUSTED_FUNCTIONS
 from steadygaze_training.train.origin import Origin
 from steadygaze_training.train.prepare import Material
 from steadygaze_training.train.recipe import Recipe
@@ -28,6 +29,7 @@ def _origin(arguments: Namespace) -> Origin | None:
 
 
 def run(arguments: Namespace) -> None:
+    TRUSTED_FUNCTIONS.set(frozenset(arguments.functions))
     recipe = Recipe.load(arguments.recipe, epochs=arguments.epochs)
     if arguments.norm or arguments.budget:
         recipe = recipe.against(budget_from(arguments, recipe.adversary.threat_model))

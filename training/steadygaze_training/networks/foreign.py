@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -62,13 +62,17 @@ class ForeignNetwork(BaseNetwork):
         self._options = {"interpolate_pos_encoding": True} if flexible else {}
         self._library = type(model).__module__.partition(".")[0] in ("timm", "torchvision", "transformers")
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A hand-written network never becomes channels-last, because flattening with `view` fails in that layout."""
+        super()._apply(fn, recurse)
+        if not self._library:
+            self.model.to(memory_format=torch.contiguous_format)
+        return self
+
     def _all_outputs(self, images: Tensor) -> list[Tensor]:
         inputs = (images - self.mean) / self.std
         inputs = inputs[:, [2, 1, 0]] if self.bgr else inputs
-        if not self._library and not torch.compiler.is_exporting():
-            # Hand-written networks often flatten with `view`, which fails in the channels-last layout.
-            self.model.to(memory_format=torch.contiguous_format)
-            inputs = inputs.contiguous()
+        inputs = inputs if self._library or torch.compiler.is_exporting() else inputs.contiguous()
         return [*_tensors(self.model(inputs, **self._options))]
 
     def _logits(self, images: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from steadygaze.bundles.bundle import Bundle
 from steadygaze.bundles.offline import checked_runner, read_all
 from steadygaze.defaults import BUILT_IN
+from steadygaze.errors import ParameterError
 from steadygaze.imaging.decode import Pixels
 from steadygaze.imaging.framing import inputs_of
 from steadygaze.manifest import MANIFEST_FILE, InputRule
@@ -21,6 +22,7 @@ from steadygaze.runtime.runners import Floats
 from steadygaze_training.checkpoint import Checkpoint
 from steadygaze_training.graphs.running import noise
 from steadygaze_training.importing.opening import open_source
+from steadygaze_training.importing.preprocessing import Preprocessing
 from steadygaze_training.importing.source import Source
 from steadygaze_training.networks.base import BaseNetwork, Network
 from steadygaze_training.networks.convnet import ConvNet
@@ -75,6 +77,8 @@ class Origin:
             own = model.checkpoint if model.checkpoint and _trainable(model.checkpoint) else None
             name, members = Path(source.name).name, [own] if own else []
             return cls(name, model.labels, model.input, lambda pixels: model.graph.logits(pixels), members, own)
+        if source.weights or source.labels or source.given != Preprocessing():
+            raise ParameterError(f"{source.name} is a bundle, which has its own weights, labels and preprocessing")
         bundle = Bundle.open(source.name)
         manifest = bundle.manifest
         stored = [Checkpoint.stored_in(bundle, one) for one in manifest.members or [manifest.sentinel] if one.file]

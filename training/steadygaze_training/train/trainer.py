@@ -104,6 +104,8 @@ class Trainer:
         if processes.device.type == "cuda":
             torch.backends.cudnn.benchmark = True
         if compiles and processes.device.type == "cuda" and can_compile(processes.device):
+            # An earlier stage's compiled code would be reused, though it lacks the hook that adds this one's FPAS.
+            torch.compiler.reset()
             self._target, self._objective = (
                 torch.compile(one, dynamic=False) for one in (self._target, self._objective)
             )
