@@ -28,7 +28,7 @@ DOUBT = "doubt"
 LARGEST_SMALL_SIZE = 64
 PURIFIED_SHARE = 4 / 7
 MODELS = Path(str(files("steadygaze_models")))
-SHIPPED_RESIDUAL = MODELS / "residual.safetensors"
+SHIPPED_RESIDUAL = MODELS / "imagenet" / "residual.safetensors"
 
 Weights = Mapping[str, NDArray[Any]]
 
