@@ -64,7 +64,7 @@ class ForeignNetwork(BaseNetwork):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A hand-written network never becomes channels-last, because flattening with `view` fails in that layout."""
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if not self._library:
             self.model.to(memory_format=torch.contiguous_format)
         return self
