@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 from base64 import b64decode, b64encode
@@ -54,7 +55,8 @@ def test_a_flag_is_in_plain_words_with_the_measures_behind_a_disclosure(either_b
     assert not any(word in words for word in ("ttention", "entinel", "p = ", "As sent"))
     find(browser, "summary").click()
     assert texts(browser, "figcaption")[0].startswith(f"As sent: {answer['views']['raw']['label']}")
-    assert "Hardly any clean pictures" in find(browser, ".measures").text
+    odds = re.search(r"About 1 in ([\d,]+) clean pictures", find(browser, ".measures").text)
+    assert int(odds[1].replace(",", "")) == pytest.approx(1 / answer["flag"]["p_value"], abs=1)
     find(browser, ".picture .stack").click()
     assert find(browser, "#large .map").size["height"] > 1.5 * find(browser, ".picture .map").size["height"]
     loaded = browser.execute_script("return performance.getEntriesByType('resource').map((entry) => entry.name)")

@@ -33,6 +33,7 @@ def test_the_shipped_shells_compute_what_the_defence_does_in_pytorch(size, class
     defence = FusedDefence(network, [], [], "raw", stretches=False, purifier=purifier, residual=residual)
     defence.detector.load_state_dict({name: torch.tensor(one) for name, one in reference_weights().items()})
     found = CpuRunner(assembly.graph().SerializeToString())(pixels)
-    for name, ours, expected in zip(Reading._fields, found, defence(torch.from_numpy(pixels)), strict=True):
+    in_pytorch = Reading.of([output.numpy() for output in defence(torch.from_numpy(pixels))])
+    for name, ours, expected in zip(Reading._fields, found, in_pytorch, strict=True):
         # A pixel of the purified view can round the other way.
-        assert np.abs(ours - expected.numpy()).mean() < (0.02 if "score" in name else 0.002), name
+        assert np.abs(ours - expected).mean() < (0.02 if "score" in name else 0.002), name
