@@ -45,8 +45,8 @@ def abstaining(summary: Summary, served: Target) -> Iterator[ReportBlock]:
     within = [outcome for trial, outcome in summary.outcomes.items() if summary.keeps_to_budget(trial)]
     points = {rate: _row(summary.clean, within, least) for rate, least in limits.items()}
     note = (
-        f"The worst case for each image over all attacks within {summary.budget}. The last column ignores the flag and "
-        "the sentinel's dissent, which a more patient attacker might remove."
+        f"The worst case for each image over all attacks within {summary.budget}. The attacks aim at the default rate, "
+        "so above it trust the last column, which ignores the flag and the sentinel's dissent."
     )
     curves = {name.replace("_", " ").capitalize(): [one[name] for one in points.values()] for name in points["0%"]}
     yield Chart("Giving up on unsure answers", note, share_curves("--unsure-rate", list(points), curves))
