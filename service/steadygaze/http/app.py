@@ -39,8 +39,7 @@ def create_app(registry: Registry, settings: Settings, metrics: Metrics, keeper:
         version=version("steadygaze"),
         summary="Send an image. Get a label that is hard to fool, a heatmap, and a tampering flag.",
         servers=[{"url": settings.path_prefix}] if settings.path_prefix else None,
-        docs_url=None,
-        redoc_url=None,
+        docs=None,
         redirect_slashes=False,
         exception_handlers={HTTPException: on_http_error, RequestValidationError: on_bad_parameters},
     )
