@@ -19,6 +19,7 @@ from benchmarks.load import Bodies, load
 from benchmarks.photo_attacks import encode
 from benchmarks.servers import image_files, machine, print_header, print_row, running, steadygaze, without_memory
 from steadygaze import Classification, Classifier, Client
+from steadygaze.bundles.calibration import DARKNESS
 from steadygaze.imaging.decode import Pixels
 from steadygaze.imaging.folders import find_images
 from steadygaze.memory.events import Sighting
@@ -26,7 +27,7 @@ from steadygaze.memory.radius import DEFAULT_RADIUS
 from steadygaze.memory.rules import Memories
 from steadygaze.memory.sketch import Sketch, Sketcher
 
-PARTS = ("cifar10", "photos", "copies", "camera", "lookups")
+PARTS = ("cifar10", "dark", "photos", "copies", "camera", "lookups")
 ROUNDS, SECONDS = 6, 3
 FASTEST = 1500
 """In requests a second. Each round has enough new images for this rate."""
@@ -70,6 +71,13 @@ def cifar10(folder: Path, full: int) -> str:
             f"{name}: {np.median(found):.0f} a second ({min(found):.0f}–{max(found):.0f}), {one.megabytes():.0f} MB"
             for name, (one, found) in zip((f"With {full:,} images", "without a memory"), rates.items(), strict=True)
         )
+
+
+def dark(folder: Path, images: int) -> None:
+    photos = (np.asarray(Image.open(BytesIO(file))) for file in image_files(folder / "test", images))
+    files = [encode((DARKNESS * pixels).round().astype(np.uint8), form="PNG") for pixels in photos]
+    with running(steadygaze("cifar10")) as server:
+        print_findings(f"CIFAR-10's test images, darkened ×{DARKNESS}", ask(server.url, files))
 
 
 def resaved(photo: Image.Image, random: np.random.Generator) -> bytes:
@@ -149,12 +157,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--remembered", type=int, default=100_000, help="images; lookups also try ten times as many")
     given = parser.parse_args()
-    needing_photos = [part for part in given.only if part not in ("cifar10", "lookups")]
+    needing_photos = [part for part in given.only if part not in ("cifar10", "dark", "lookups")]
     if needing_photos and not given.photos:
         parser.error(f"--photos is needed for {', '.join(needing_photos)}")
     print(machine())
     print_header("Uploads", "Images", "Conflicts", "Frozen", "Either, %", "Labels changed")
     cost = cifar10(given.cifar10, given.remembered) if "cifar10" in given.only else ""
+    if "dark" in given.only:
+        dark(given.cifar10, given.remembered // 10)
     if needing_photos:
         with_photos(needing_photos, given.photos)
     print(f"\n{cost}")

@@ -1,11 +1,13 @@
 """Choose the radius within which two images are near copies, so that a user's own images are not."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from steadygaze.imaging.decode import Pixels
 from steadygaze.memory.index import Index, Places
-from steadygaze.memory.recent import CROWD, CROWD_REACH
-from steadygaze.memory.sketch import Sketcher
+from steadygaze.memory.recent import CROWD, CROWD_REACH, LATEST_REACH, SAME_TINT
+from steadygaze.memory.sketch import Sketch, Sketcher
 
 DEFAULT_RADIUS = 0.18
 """For ordinary photos. It is a share of a sketch's bits, and stands for a correlation of 0.84."""
@@ -15,6 +17,8 @@ DUPLICATED_SHARE = 0.1
 """Up to this share of the images may be near copies by accident."""
 MARGIN = 0.6
 """A service remembers far more images than a calibration has, and so finds nearer ones."""
+LATEST = 32
+"""So many of the images before a faint one stand for a service's latest uploads."""
 
 
 def _nearest(index: Index, bits: bytes, others: Places) -> float:
@@ -24,13 +28,27 @@ def _nearest(index: Index, bits: bytes, others: Places) -> float:
     return min(float(distances.min()), index.distance_to_majority(bits, crowd) if len(crowd) >= CROWD else 1)
 
 
+def _nearest_faint(index: Index, sketches: Sequence[Sketch], own: int) -> float:
+    """The distance to one of the images just before, if both are faint and of one tint."""
+    sketch, before = sketches[own], range(max(0, own - LATEST), own)
+    faint = [place for place in before if sketch.tint and sketches[place].tint]
+    alike = [at for at in faint if np.abs(np.subtract([*sketches[at].tint], [*sketch.tint])).max() <= SAME_TINT]
+    return float(index.distances(sketch.bits, np.array(alike, np.intp)).min(initial=1))
+
+
 def radius_for(images: Pixels) -> float:
     """0 if the images are so alike that a search could not be told from them."""
     sketcher, chosen = Sketcher(b""), images[:MOST_IMAGES]
-    sketches, index = [sketcher.sketch(pixels).bits for pixels in chosen], Index(len(chosen))
-    index.put(0, b"".join(sketches))
-    nearest = [_nearest(index, bits, np.delete(np.arange(len(chosen)), own)) for own, bits in enumerate(sketches)]
-    radius = min(DEFAULT_RADIUS, round(MARGIN * float(np.quantile(nearest, DUPLICATED_SHARE)), 3))
+    sketches, index = [sketcher.sketch(pixels) for pixels in chosen], Index(len(chosen))
+    index.put(0, b"".join(sketch.bits for sketch in sketches))
+    widest = [
+        min(
+            MARGIN * _nearest(index, sketch.bits, np.delete(np.arange(len(chosen)), own)),
+            _nearest_faint(index, sketches, own) / LATEST_REACH,
+        )
+        for own, sketch in enumerate(sketches)
+    ]
+    radius = min(DEFAULT_RADIUS, round(float(np.quantile(widest, DUPLICATED_SHARE)), 3))
     return radius if radius >= SMALLEST_RADIUS else 0
 
 

@@ -9,9 +9,11 @@ from steadygaze.memory.events import Recollection, Sighting
 from steadygaze.memory.index import Index, Places, Query
 
 FAINT_REACH = 1.45
-SAME_TINT = 5
+SAME_TINT = 8
 """A perturbation turns a faint image's sketch further. So between faint images whose mean colours are within this
-many levels, the radius is `FAINT_REACH` times as large."""
+many levels, the radius is at least `FAINT_REACH` times as large."""
+LATEST_REACH, REACH_LOST_PER_DOUBLING = 2.3, 0.075
+"""The few images just before one are seldom like it by chance, so for those it is larger still."""
 CROWD, CROWD_REACH, CROWD_WINDOW = 32, 2.2, 1024
 """A crowd is at least so many images, within so many times the radius, among so many of the latest."""
 FAINT_CENTRE = 1.8
@@ -33,7 +35,7 @@ class Recent:
     def near(self, query: Query, tint: bytes, since: float) -> Places:
         places = self.index.near(query)
         if tint:
-            further = self.index.within(query.bits, FAINT_REACH * query.radius, self._tinted(tint))
+            further = self._faint_near(query, tint)
             places = np.union1d(places, further) if len(further) else places
         if len(places) < CROWD and len(crowd := self._crowd_around(query, FAINT_CENTRE if tint else 1)):
             places = np.union1d(places, crowd)
@@ -46,11 +48,14 @@ class Recent:
         centred = len(crowd) >= CROWD and self.index.distance_to_majority(query.bits, crowd) <= reach * query.radius
         return crowd if centred else crowd[:0]
 
-    def _tinted(self, tint: bytes) -> Places:
+    def _faint_near(self, query: Query, tint: bytes) -> Places:
         alike = self._faint[: self.index.used].copy()
         for levels, level in zip(self._tints[:, : self.index.used], tint, strict=True):
             alike &= (levels >= max(0, level - SAME_TINT)) & (levels <= min(255, level + SAME_TINT))
-        return alike.nonzero()[0]
+        places = alike.nonzero()[0]
+        uploads_ago = (self._count - 1 - places) % len(self.entries) + 1
+        reach = np.maximum(FAINT_REACH, LATEST_REACH - REACH_LOST_PER_DOUBLING * np.log2(uploads_ago))
+        return places[self.index.distances(query.bits, places) <= reach * query.radius]
 
     def add(self, sighting: Sighting, found: Recollection) -> None:
         place, sketch = self._count % len(self.entries), sighting.sketch

@@ -26,8 +26,8 @@ SUREST, POSITION = 16, np.dtype("<u2")
 COLOUR_WEIGHT = 0.6
 MEAN_WEIGHT = 0.02
 """Just enough to tell blank pictures of different colours apart."""
-FAINT_CONTRAST = 22
-"""In levels. Below it, a small perturbation is as strong as the picture itself."""
+FAINT_CONTRAST = 28
+"""In levels. Below it, a small perturbation rivals the picture itself."""
 MOST_SHIFT = 4
 """In 32nds of the side."""
 VARIANTS = 2 * (2 * MOST_SHIFT + 1) ** 2

@@ -26,9 +26,9 @@ def junk(seed):
     return np.random.default_rng([seed, 1]).integers(256, size=(16, 16, 3), dtype=np.uint8)
 
 
-def tell(memories, image, label=0, *, flagged=False, owner="a", time=1000.0, upload=None):
+def tell(memories, image, label=0, *, flagged=False, owner="a", time=1000.0, upload=None, radius=DEFAULT_RADIUS):
     sketch = SKETCHER.sketch(image)
-    return memories.tell(Sighting(owner, DEFAULT_RADIUS, time, sketch, label, flagged, upload or sketch.digest))
+    return memories.tell(Sighting(owner, radius, time, sketch, label, flagged, upload or sketch.digest))
 
 
 @pytest.fixture
@@ -160,6 +160,31 @@ def test_a_fixed_cameras_frames_narrow_the_radius():
 def blotched(image, seed, levels):
     noise = np.random.default_rng(seed).choice([-levels, levels], (16, 16, 3)).repeat(4, 0).repeat(4, 1)
     return (image + noise).clip(0, 255).astype(np.uint8)
+
+
+def test_a_dark_images_noisy_copies_are_near_if_they_come_one_after_another():
+    def noticed(between):
+        memories = Memories(3000, 60)
+        for seed in range(20):
+            tell(memories, blotched(PHOTO // 3 + 20, seed, 9), owner=str(seed))
+            for number in range(between):
+                tell(memories, junk(number), owner=str(seed))
+            yield tell(memories, blotched(PHOTO // 3 + 20, seed + 20, 9), 1, owner=str(seed)).conflict
+
+    assert sum(noticed(0)) >= 18
+    assert sum(noticed(200)) <= 10
+
+
+def test_a_calibration_on_faint_pages_keeps_the_next_ones_apart():
+    form = 200 + blotched(np.full((64, 64, 3), 20), 0, 8)
+    pages = np.stack([blotched(form, seed, 8) for seed in range(1, 200)])
+
+    def near(radius):
+        memories = Memories(100, 60)
+        return np.mean([tell(memories, page, radius=radius).near_copies > 0 for page in pages[100:]])
+
+    assert near(DEFAULT_RADIUS) > 0.9
+    assert near(radius_for(pages[:100])) < 0.05
 
 
 def test_an_image_conflicts_with_a_crowd_of_copies_that_are_each_too_noisy_to_be_near():
