@@ -1,6 +1,7 @@
 import os
 import shutil
 import socket
+import sys
 
 import pytest
 from hypothesis import settings
@@ -63,6 +64,19 @@ def stripes_folder(tmp_path_factory):
 def toy(tmp_path):
     """A copy of the stored toy bundle, to change."""
     return shutil.copytree(DATA / "format-1", tmp_path / "toy")
+
+
+@pytest.fixture
+def untouchable_gpu(monkeypatch):
+    """A GPU seems to be there, and using it fails the test."""
+
+    def no_cuda(*_):
+        pytest.fail("CUDA was used")
+
+    # PyTorch's own optimisers ask too, and would then call the driver.
+    monkeypatch.setattr("torch.cuda.is_available", lambda: "steadygaze" in sys._getframe(1).f_globals["__name__"])
+    monkeypatch.setattr("torch.cuda.set_device", no_cuda)
+    monkeypatch.setattr("steadygaze.runtime.runners._prepare_cuda", no_cuda)
 
 
 @pytest.fixture(scope="session")

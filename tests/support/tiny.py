@@ -1,5 +1,7 @@
 """A three-class toy: 16 px stripes, and networks small enough to train on them in seconds."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from PIL import Image
@@ -33,8 +35,10 @@ def write_classes(folder, count, seed):
     return folder
 
 
-def write_checkpoints(folder):
+@cache
+def _checkpoints():
     torch.manual_seed(0)
+    made = {}
     for name, options in {"sentinel": {}, "fpas": {"fpas": True}, "anl": {"anl": True}}.items():
         architecture = WideResNet(depth=10, widen=1, **options)
         network = architecture.build(len(LABELS))
@@ -46,7 +50,13 @@ def write_checkpoints(folder):
             torch.nn.functional.cross_entropy(logits, torch.from_numpy(classes)).backward()
             optimiser.step()
         description = Description(architecture=architecture, labels=LABELS, input=InputRule(size=16), training="A toy.")
-        Checkpoint(description, network.half().float()).save(folder / f"{name}.safetensors")
+        made[name] = Checkpoint(description, network.half().float())
+    return made
+
+
+def write_checkpoints(folder):
+    for name, checkpoint in _checkpoints().items():
+        checkpoint.save(folder / f"{name}.safetensors")
     return folder
 
 

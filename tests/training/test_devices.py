@@ -9,9 +9,7 @@ import torch
 
 from pictures import DATA
 from serving import in_process
-from steadygaze.runtime import runners
 from steadygaze_training.devices import fast_precision
-from tiny import write_classes
 
 WITHOUT_BATCH_NORM = """
 import torch
@@ -23,21 +21,9 @@ with joined_processes() as processes:
 """
 
 
-@pytest.mark.parametrize("command", ["train", "evaluate"])
-def test_device_cpu_never_touches_a_gpu_that_is_there(command, tmp_path, monkeypatch):
-    def no_cuda(*_):
-        pytest.fail("CUDA was used")
-
-    # PyTorch's own optimisers ask too, and would then call the driver.
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: "steadygaze" in sys._getframe(1).f_globals["__name__"])
-    monkeypatch.setattr(torch.cuda, "set_device", no_cuda)
-    monkeypatch.setattr(runners, "_prepare_cuda", no_cuda)
-    what = {
-        "train": [DATA / "toy-recipe.toml", "--epochs", 3],
-        "evaluate": [DATA / "format-1", "--limit", 3, "--only", "unaware"],
-    }[command]
-    data = write_classes(tmp_path / "data", 240, seed=0)
-    assert not in_process(command, *what, "--data", data, "--out", tmp_path / "out", "--device", "cpu")
+def test_evaluating_with_device_cpu_never_touches_a_gpu_that_is_there(stripes_folder, tmp_path, untouchable_gpu):
+    what = DATA / "format-1", "--limit", 3, "--only", "unaware"
+    assert not in_process("evaluate", *what, "--data", stripes_folder, "--out", tmp_path / "out", "--device", "cpu")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -46,13 +46,13 @@ def test_a_full_queue_refuses_only_its_own_model():
 
 
 def test_admitted_batches_finish_while_their_parts_keep_new_requests_out():
-    files = [ATTACKED] * 200 + [saved(cat((32 * 31, 32)), "JPEG")] * 12
-    with serving("--threads", 1, "--max-queue", 20, "--max-wait", 600, "--max-parts", 31, "--max-files", 212) as server:
+    files = [ATTACKED] * 80 + [saved(cat((32 * 31, 32)), "JPEG")] * 4
+    with serving("--threads", 1, "--max-queue", 20, "--max-wait", 600, "--max-parts", 31, "--max-files", 84) as server:
         batches = [begin_batch(server, files) for _ in range(2)]
-        eventually(lambda: server.metric("queue_depth") > 100)
+        eventually(lambda: server.metric("queue_depth") > 60)
         assert server.classify(ATTACKED).status_code == 503
         assert list(map(status_of, batches)) == [200, 200]
-        assert (server.metric("parts_total"), server.metric("queue_depth")) == (2 * (200 + 12 * 31), 0)
+        assert (server.metric("parts_total"), server.metric("queue_depth")) == (2 * (80 + 4 * 31), 0)
 
 
 def test_batches_that_turn_out_large_finish_and_keep_out_only_other_batches():

@@ -1,5 +1,7 @@
 """Drops from the disk, which only Chromium's DevTools protocol can make."""
 
+from selenium.webdriver.support.select import Select
+
 from browsing import find, outcome, texts, visit
 from pictures import ATTACKED, CAT, DATA
 from serving import eventually
@@ -42,6 +44,7 @@ def test_a_folder_without_pictures_is_named(browser, server, tmp_path):
 def test_a_huge_folder_is_cut_short_and_the_page_says_so(browser, server, tmp_path):
     write(tmp_path, {f"{number}.png": ATTACKED for number in range(230)})
     visit(browser, server)
+    Select(find(browser, "#model")).select_by_value("format-1")
     drop(browser, tmp_path)
     outcome(browser)
     assert texts(browser, ".tile .name") == [f"{number}.png" for number in range(200)]

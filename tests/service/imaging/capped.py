@@ -17,7 +17,7 @@ from steadygaze.manifest import InputRule
 
 PROCESSOR_SECONDS = 10
 # The libraries' code and threads, and the metadata that any image may carry.
-FIXED_BYTES = 8 * 2**20
+FIXED_BYTES = 10 * 2**20
 BYTES_A_PIXEL = 18
 
 

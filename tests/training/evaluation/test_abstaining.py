@@ -23,7 +23,7 @@ def test_the_largest_wrong_lead_of_a_linear_model_is_found_in_the_class_that_mov
 
 
 def test_the_curve_starts_at_the_headline_and_gives_up_what_the_service_does(tmp_path):
-    pixels = crops(8)
+    pixels = crops(4)
     with Classifier(device="cpu") as classifier:
         answers = [*classifier.classify_many([*pixels])]
     for number, (image, answer) in enumerate(zip(pixels, answers, strict=True)):

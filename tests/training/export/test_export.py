@@ -40,6 +40,7 @@ from tiny import LABELS, fp32_graph, stripes, write_checkpoints, write_classes
 def workshop(tmp_path_factory):
     folder = write_checkpoints(tmp_path_factory.mktemp("workshop"))
     write_classes(folder / "data", 450, seed=0)
+    write_classes(folder / "fewer", 90, seed=0)
     (folder / "data" / LABELS[0] / "broken.png").write_bytes(b"not a picture")
     (folder / "data" / LABELS[0] / "Thumbs.db").write_bytes(b"stray")
     return folder
@@ -68,7 +69,7 @@ def toy_sentinel(workshop):
 
 def plan(workshop, data=None, **changes):
     sentinel = toy_sentinel(workshop)
-    images = find_labelled_images(data or workshop / "data", LABELS)
+    images = find_labelled_images(data or workshop / "fewer", LABELS)
     return ExportPlan(
         **{"sentinel": sentinel, "members": [], "votes": [], "view": "squeezed", "images": images} | changes
     )

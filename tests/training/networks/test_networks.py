@@ -97,7 +97,7 @@ def test_a_factorised_member_does_about_half_the_work_for_nearly_the_same_logits
 
     torch.manual_seed(0)
     member, unseen = defence.ensemble.members[0], to_images(crops(8, seed=1))
-    light, work = factorise(member, to_images(crops(24))), []
+    light, work = factorise(member, to_images(crops(16))), []
     for network in (light, member):
         with FlopCounterMode(display=False) as counter:
             network(unseen)

@@ -101,11 +101,11 @@ def test_images_that_the_first_weights_saw_are_never_held_out(tmp_path):
         prepare(files, InputRule(size=16), tmp_path / "pixels", 0, set(marks[:250]))
 
 
-def test_a_model_and_unlabelled_photos_give_an_accurate_bundle(own, tmp_path, caplog):
+def test_a_model_and_unlabelled_photos_give_an_accurate_bundle_with_device_cpu(own, tmp_path, caplog, untouchable_gpu):
     unlabelled(tmp_path / "photos", 330)
     (tmp_path / "fast.toml").write_text(FAST)
     options = "--from", own, "--unlabelled", tmp_path / "photos", "--norm", "l2", "--budget", "0.2"
-    assert not in_process("train", tmp_path / "fast.toml", *options, "--out", tmp_path / "out")
+    assert not in_process("train", tmp_path / "fast.toml", *options, "--out", tmp_path / "out", "--device", "cpu")
     bundle, (pixels, classes) = Bundle.open(tmp_path / "out"), stripes(150, seed=9)
     assert (bundle.manifest.labels, bundle.manifest.input.size) == (LABELS, 16)
     assert np.mean(read_all(checked_runner(bundle, "cpu"), pixels).probabilities.argmax(1) == classes) > 0.9

@@ -102,8 +102,8 @@ def test_a_run_killed_in_mid_epoch_ends_exactly_as_the_unbroken_one(trained, dat
     assert resumed.manifest.files == trained.manifest.files
 
 
-def test_two_processes_train_one_bundle_together_with_the_papers_schedule(data, tmp_path):
-    recipe = tmp_path / "recipe.toml"
+def test_two_processes_train_one_bundle_together_with_the_papers_schedule(tmp_path):
+    recipe, data = tmp_path / "recipe.toml", write_classes(tmp_path / "data", 270, seed=0)
     paper = "dropout = 0.3 }\ndecay_every = 2\npretraining = { epochs = 2, learning_rate = 0.05, batch_size = 20 }"
     head, _, tail = RECIPE.read_text().rpartition(" }")
     recipe.write_text(f"{head}, {paper}{tail}")
