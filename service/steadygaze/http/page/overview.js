@@ -30,7 +30,12 @@ function draw() {
   open = byUrgency(latest)[0] ?? (visible.includes(open) ? open : visible[0]);
   for (const card of cards) card.tile.ariaPressed = card === open;
   const focused = document.activeElement;
-  byId("tiles").replaceChildren(...visible.map((card) => card.tile));
+  // Only the tiles that are out of place move, because the browser lays out each moved one again.
+  const tiles = byId("tiles");
+  for (const [place, { tile }] of visible.entries()) {
+    if (tiles.children[place] !== tile) tiles.insertBefore(tile, tiles.children[place] ?? null);
+  }
+  while (tiles.children.length > visible.length) tiles.lastChild.remove();
   if (byId("open").firstChild !== open?.element) byId("open").replaceChildren(open?.element ?? "");
   if (focused.matches(".tile")) focused.focus({ preventScroll: true });
 }
