@@ -34,7 +34,8 @@ def right(given: argparse.Namespace, seed: int, name: str) -> NDArray[np.float64
     """(2, images): 1 where the ensemble is right on the clean image, and where it is right under attack too."""
     if (file := given.out / f"{name}-{seed}.npy").exists():
         return np.load(file)
-    logging.basicConfig(level=logging.INFO, format=f"{name}, seed {seed}: %(message)s")
+    logging.basicConfig(format=f"{name}, seed {seed}: %(message)s", force=True)
+    logging.getLogger("steadygaze_training").setLevel(logging.INFO)
     recipe, device = Recipe.load(given.recipe), torch_device()
     context = start(recipe, Material(given.data), Workspace(file.with_suffix("")), Processes(device), seed)
     roles = zip(recipe.members.lineup, LINEUPS[name], strict=True)
