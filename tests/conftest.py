@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 from selenium import webdriver
 
-from pictures import DATA
+from pictures import ATTACKED, CAT, DATA
 from serving import KEY, program, serving
 from steadygaze.bundles.bundle import Bundle
 
@@ -36,6 +36,8 @@ def defence(shipped):
 def server():
     """The shipped model and the stored toy, under default settings."""
     with serving("cifar10", DATA / "format-1") as running:
+        # A retry keeps its first answer, so these two are never frozen, whichever tests send near copies before them.
+        running.batch([CAT, ATTACKED]).raise_for_status()
         yield running
 
 
