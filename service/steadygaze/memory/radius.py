@@ -6,7 +6,7 @@ import numpy as np
 
 from steadygaze.imaging.decode import Pixels
 from steadygaze.memory.index import Index, Places
-from steadygaze.memory.recent import CROWD, CROWD_REACH, LATEST_REACH, SAME_TINT
+from steadygaze.memory.recent import CROWD, CROWD_REACH, LATEST_REACH, same_tint
 from steadygaze.memory.sketch import Sketch, Sketcher
 
 DEFAULT_RADIUS = 0.18
@@ -30,10 +30,13 @@ def _nearest(index: Index, bits: bytes, others: Places) -> float:
 
 def _nearest_faint(index: Index, sketches: Sequence[Sketch], own: int) -> float:
     """The distance to one of the images just before, if both are faint and of one tint."""
-    sketch, before = sketches[own], range(max(0, own - LATEST), own)
-    faint = [place for place in before if sketch.tint and sketches[place].tint]
-    alike = [at for at in faint if np.abs(np.subtract([*sketches[at].tint], [*sketch.tint])).max() <= SAME_TINT]
-    return float(index.distances(sketch.bits, np.array(alike, np.intp)).min(initial=1))
+    sketch = sketches[own]
+    faint = [place for place in range(max(0, own - LATEST), own) if sketches[place].tint]
+    if not (sketch.tint and faint):
+        return 1
+    tints = np.array([list(sketches[place].tint) for place in faint], np.uint8).T
+    alike = np.array(faint, np.intp)[same_tint(tints, sketch.tint)]
+    return float(index.distances(sketch.bits, alike).min(initial=1))
 
 
 def radius_for(images: Pixels) -> float:

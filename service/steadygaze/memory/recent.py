@@ -26,6 +26,14 @@ ENTRY = np.dtype(
 )
 
 
+def same_tint(tints: NDArray[np.uint8], tint: bytes) -> NDArray[np.bool]:
+    """`tints` has a row for each colour, and a column for each image."""
+    alike = np.ones(tints.shape[1], bool)
+    for levels, level in zip(tints, tint, strict=True):
+        alike &= (levels >= max(0, level - SAME_TINT)) & (levels <= min(255, level + SAME_TINT))
+    return alike
+
+
 class Recent:
     def __init__(self, capacity: int) -> None:
         self.index, self._count = Index(capacity), 0
@@ -49,10 +57,8 @@ class Recent:
         return crowd if centred else crowd[:0]
 
     def _faint_near(self, query: Query, tint: bytes) -> Places:
-        alike = self._faint[: self.index.used].copy()
-        for levels, level in zip(self._tints[:, : self.index.used], tint, strict=True):
-            alike &= (levels >= max(0, level - SAME_TINT)) & (levels <= min(255, level + SAME_TINT))
-        places = alike.nonzero()[0]
+        used = self.index.used
+        places = np.flatnonzero(self._faint[:used] & same_tint(self._tints[:, :used], tint))
         uploads_ago = (self._count - 1 - places) % len(self.entries) + 1
         reach = np.maximum(FAINT_REACH, LATEST_REACH - REACH_LOST_PER_DOUBLING * np.log2(uploads_ago))
         return places[self.index.distances(query.bits, places) <= reach * query.radius]
